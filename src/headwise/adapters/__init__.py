@@ -1,0 +1,1 @@
+"""Oracles and true weights from other libraries, which are imported only here."""

@@ -1,0 +1,61 @@
+"""Oracles from Hugging Face models."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from numpy.typing import ArrayLike
+
+from headwise.adapters.extras import require
+from headwise.adapters.torch import TorchOracle, float_type, from_torch
+from headwise.arguments import whole
+
+if TYPE_CHECKING:
+    import torch
+
+# For each `model_type`, where the base model keeps a layer's attention.
+PLACES = {
+    "bert": "encoder.layer.{}.attention",
+    "roberta": "encoder.layer.{}.attention",
+    "xlm-roberta": "encoder.layer.{}.attention",
+}
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    layer: int = 0,
+    *,
+    readout: ArrayLike | None = None,
+    dtype: object = None,
+) -> TorchOracle:
+    """An oracle for one attention layer of a Hugging Face model, counted from 0.
+
+    `readout` and `dtype` are as in `from_torch`. A repository's own code is never run.
+    """
+    require("transformers", "torch")
+    dtype = None if dtype is None else float_type(dtype)
+    return from_torch(attention_module(name_or_folder, layer), readout=readout, dtype=dtype)
+
+
+def attention_module(name_or_folder: str | os.PathLike[str], layer: int) -> torch.nn.Module:
+    require("transformers", "torch")
+    from transformers import AutoConfig, AutoModel
+
+    name, layer = os.fspath(name_or_folder), whole("layer", layer, 0)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type not in PLACES:
+        raise ValueError(
+            f"{name} is a {config.model_type} model. Supported families: {', '.join(PLACES)}."
+        )
+    if layer >= config.num_hidden_layers:
+        raise ValueError(f"{name} has layers 0 to {config.num_hidden_layers - 1}, not {layer}.")
+    # Eager attention may run its softmax in float32 whatever the model's type; sdpa does not.
+    model, report = AutoModel.from_pretrained(
+        name, trust_remote_code=False, attn_implementation="sdpa", output_loading_info=True
+    )
+    place = PLACES[config.model_type].format(layer)
+    if any(key.startswith(f"{place}.") for key in report["missing_keys"]):
+        raise ValueError(f"The checkpoint of {name} lacks weights for {place}.")
+    module: torch.nn.Module = model.get_submodule(place)
+    return module

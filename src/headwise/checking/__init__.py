@@ -1,0 +1,1 @@
+"""The check on fresh queries. It imports no learner."""

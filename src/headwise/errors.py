@@ -1,0 +1,36 @@
+"""The errors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from headwise.result import Recovery
+
+
+class HeadwiseError(Exception):
+    """The base of every error that headwise raises for an oracle, a recovery or a file."""
+
+
+class OracleError(HeadwiseError):
+    """The oracle breaks the calling convention."""
+
+
+class RecoveryError(HeadwiseError):
+    """No model passed the check. `partial` is the best unverified `Recovery`, or None."""
+
+    def __init__(self, message: str, partial: Recovery | None = None) -> None:
+        super().__init__(message)
+        self.partial = partial
+
+
+class BudgetExceeded(RecoveryError):
+    """The next queries would pass `max_queries`, so they were not asked."""
+
+
+class FormatError(HeadwiseError, ValueError):
+    """A file is damaged, foreign, or in a newer format."""
+
+
+class Setback(Exception):
+    """One attempt failed, and other random choices may succeed. Users never see it raised."""

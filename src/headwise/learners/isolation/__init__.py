@@ -1,0 +1,89 @@
+"""Isolation: arrange that only one head is undecided, and read its score off the answer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headwise.arguments import Claims
+from headwise.arrays import Array, lengths
+from headwise.errors import RecoveryError
+from headwise.learners.isolation.jumps import find_jumps
+from headwise.learners.isolation.keys import rough_keys
+from headwise.learners.isolation.pairs import Pairs
+from headwise.learners.isolation.scores import measure_head
+from headwise.learners.isolation.values import find_values
+from headwise.learners.polish import polish, polish_queries
+from headwise.models.layer import Head, Layer, Matrix
+from headwise.oracle.gateway import Gateway
+from headwise.oracle.probe import LARGE, Findings
+
+COARSEST = 3e-5  # relative noise past which no radius both separates heads and leaves them readable
+REACHES = (1, 1, 1e6, 1, 1, 1e12)  # some attempts look farther out, for heads with a tiny W
+
+
+@dataclass(frozen=True)
+class Isolation:
+    """The adaptive learner for float32 and float64 answers: about one query per parameter."""
+
+
+class Isolator:
+    """Attempts on one oracle, each from a new last token."""
+
+    def __init__(
+        self, gateway: Gateway, findings: Findings, claims: Claims, rng: np.random.Generator
+    ) -> None:
+        if gateway.dim < 2:
+            raise RecoveryError("Isolation needs tokens of dimension 2 or more.")
+        if findings.precision > COARSEST:
+            raise RecoveryError(
+                f"The oracle's noise is {findings.precision:.1e} of its output, and Isolation "
+                f"needs {COARSEST:.0e} or less. Compute in float32 or float64, with dropout off."
+            )
+        self.gateway, self.findings, self.claims, self.rng = gateway, findings, claims, rng
+        size = LARGE * max(findings.scale, 1)
+        answers = gateway.ask_unchecked(size * np.eye(gateway.dim)[:, None])
+        if not np.isfinite(answers).all():
+            raise RecoveryError(
+                f"The oracle gives NaN or infinity on a token of norm {size:.0e}, "
+                "and Isolation needs far larger ones."
+            )
+        self.linear = (answers - findings.offset) / size
+
+    def attempt(self, number: int) -> Layer:
+        """A model to be checked, or a `Setback`."""
+        d, rng = self.gateway.dim, self.rng
+        q = min(1, 4 * self.findings.scale) * rng.standard_normal(d)
+        g = Pairs(self.gateway, self.findings, self.linear, q)
+        jumps = find_jumps(g, g.far * REACHES[number % len(REACHES)], rng)
+        self.gateway.expect(len(jumps.angles) * d * (d + 4))
+        keys = rough_keys(g, jumps, rng)
+        values, uniform = find_values(g, jumps, keys, rng)
+
+        heads = [_constant_key(key, value) for key, value in zip(keys, values, strict=True)]
+        if uniform is not None:
+            heads.append(_constant_key(np.zeros(d), uniform))
+        _refuse(self.claims.against_heads(len(heads)))
+
+        # Weakest first: a weak head is costly to saturate, but once known it can be subtracted.
+        for done, h in enumerate(np.argsort(lengths(keys)), 1):
+            before, others = self.gateway.queries, heads[:h] + heads[h + 1 :]
+            heads[h] = measure_head(g, keys[h], values[h], others, self._on_rank, rng)
+            self.gateway.expect((self.gateway.queries - before) * (len(keys) - done))
+
+        skip = self.linear - sum(head.v.dense() for head in heads)
+        layer = Layer(tuple(heads), skip, self.findings.offset)
+        self.gateway.expect(polish_queries(layer))
+        return polish(layer, self.gateway, self.findings, rng)
+
+    def _on_rank(self, rank: int) -> None:
+        _refuse(self.claims.against_rank(rank - 1))  # the query bias may account for one
+
+
+def _constant_key(key: Array, value: Array) -> Head:
+    d = len(key)
+    return Head(Matrix(np.zeros((d, 0)), np.zeros((0, d))), key, Matrix(value))
+
+
+def _refuse(contradiction: str | None) -> None:
+    if contradiction:
+        raise RecoveryError(contradiction)

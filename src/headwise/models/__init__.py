@@ -1,0 +1,1 @@
+"""The functions being learned. Nothing here asks a query."""

@@ -1,0 +1,172 @@
+"""The public model: a checked, read-only view of a `Layer`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from headwise.arguments import Seed, optional_whole, tolerance, whole
+from headwise.arrays import Array, real_array
+from headwise.models.canonical import canonical
+from headwise.models.files import Stored, read, write
+from headwise.models.layer import Head, Layer, Matrix
+
+
+class Attention:
+    """Multi-head softmax attention, read at the last token q of x_1..x_n.
+
+        score[h, i] = x_i · (W[h] @ q + query_bias[h])
+        output      = Σ_h Σ_i softmax(score[h])[i] · (x_i @ v[h]) + q @ skip + offset
+
+    W is (H, d, d) and query_bias (H, d). For a scalar output v is (H, d), skip (d,) and
+    offset a number; for k outputs they are (H, d, k), (d, k) and (k,). None means zeros.
+
+    >>> model = Attention(W=[[[0.0]]], v=[[2.0]])  # twice the mean token
+    >>> model([[[1.0], [2.0]]])
+    array([3.])
+    """
+
+    def __init__(
+        self,
+        W: ArrayLike,
+        v: ArrayLike,
+        *,
+        query_bias: ArrayLike | None = None,
+        skip: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> None:
+        W, v = real_array("W", W), real_array("v", v)
+        if W.ndim != 3 or W.shape[1] != W.shape[2] or W.shape[1] == 0:
+            raise ValueError(f"W must have shape (heads, dim, dim), not {W.shape}")
+        H, d, _ = W.shape
+        if v.ndim not in (2, 3) or v.shape[:2] != (H, d) or 0 in v.shape[2:]:
+            raise ValueError(f"v must have shape ({H}, {d}) or ({H}, {d}, k), not {v.shape}")
+        tail = v.shape[2:]
+        biases = _optional("query_bias", query_bias, (H, d))
+        if offset is not None and np.ndim(offset) == 0:
+            offset = np.full(tail, real_array("offset", offset))
+        self._scalar = not tail
+        self._layer = Layer(
+            tuple(Head(Matrix(W[h]), biases[h], Matrix(v[h].reshape(d, -1))) for h in range(H)),
+            _optional("skip", skip, (d, *tail)).reshape(d, -1),
+            _optional("offset", offset, tail).reshape(-1),
+        )
+
+    @classmethod
+    def random(cls, dim: int, heads: int, rank: int | None = None, rng: Seed = None) -> Attention:
+        """A scalar model with no bias, skip or offset, whose entries have variance 1/dim."""
+        dim, heads = whole("dim", dim, 1), whole("heads", heads, 0)
+        rank = optional_whole("rank", rank, 1)
+        if rank is not None and rank > dim:
+            raise ValueError(f"rank={rank} is more than dim={dim}")
+        generator = np.random.default_rng(rng)
+
+        def draw(rows: int, columns: int, terms: int = dim) -> Array:
+            return generator.normal(0, terms**-0.5, (rows, columns))
+
+        def head() -> Head:
+            factors = [draw(dim, dim)] if rank is None else [draw(dim, rank), draw(rank, dim, rank)]
+            return Head(Matrix(*factors), np.zeros(dim), Matrix(draw(dim, 1)))
+
+        return wrap(Layer(tuple(head() for _ in range(heads)), np.zeros((dim, 1)), np.zeros(1)))
+
+    @property
+    def heads(self) -> int:
+        return len(self._layer.heads)
+
+    @property
+    def dim(self) -> int:
+        return self._layer.dim
+
+    @property
+    def digits(self) -> int | None:
+        """None: the parameters are float64."""
+        return None
+
+    @property
+    def W(self) -> Array:
+        return _stack([head.W.dense() for head in self._layer.heads], (self.dim, self.dim))
+
+    @property
+    def query_bias(self) -> Array:
+        return _stack([head.bias for head in self._layer.heads], (self.dim,))
+
+    @property
+    def v(self) -> Array:
+        values = [head.v.dense() for head in self._layer.heads]
+        return self._shaped(_stack(values, self._layer.skip.shape))
+
+    @property
+    def skip(self) -> Array:
+        return self._shaped(_read_only(self._layer.skip))
+
+    @property
+    def offset(self) -> Array:
+        return self._shaped(_read_only(self._layer.offset))[()]
+
+    def __call__(self, X: ArrayLike) -> Array:
+        """The last token's output for each sequence: (batch, n, dim) to (batch,) or (batch, k)."""
+        X = real_array("X", X)
+        if X.ndim != 3 or X.shape[1] == 0 or X.shape[2] != self.dim:
+            raise ValueError(f"X must have shape (batch, n, {self.dim}), n ≥ 1, not {X.shape}")
+        return self._shaped(self._layer(X))
+
+    def __repr__(self) -> str:
+        outputs = "" if self._scalar else f", outputs={self._layer.outputs}"
+        return f"Attention(dim={self.dim}, heads={self.heads}{outputs})"
+
+    def canonical(self, tol: float = 0) -> Attention:
+        """The same function with equal heads merged and zero heads dropped, largest W first.
+
+        Heads are equal if their W and query bias agree to the relative tolerance `tol`.
+        A head is zero if its v is at most `tol` times the largest.
+        """
+        return wrap(canonical(self._layer, tolerance(tol)), self._scalar)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file that `headwise.load` opens. It appears whole or not at all."""
+        write(path, Stored(self._layer, self._scalar))
+
+    def _shaped(self, array: Array) -> Array:
+        return array[..., 0] if self._scalar else array
+
+
+def load(path: str | os.PathLike[str]) -> Attention:
+    """Open a saved model. A damaged, foreign or newer file raises `FormatError`."""
+    stored = read(path)
+    return wrap(stored.layer, stored.scalar)
+
+
+def wrap(layer: Layer, scalar: bool | None = None) -> Attention:
+    """The public view of a layer. One output is a scalar unless `scalar` says otherwise."""
+    model = Attention.__new__(Attention)
+    model._layer, model._scalar = layer, layer.outputs == 1 if scalar is None else scalar
+    return model
+
+
+def unwrap(model: object) -> Layer:
+    if not isinstance(model, Attention):
+        hint = "; pass its .model" if hasattr(model, "model") else ""
+        raise TypeError(f"expected a headwise.Attention, not {type(model).__name__}{hint}")
+    return model._layer
+
+
+def _optional(name: str, value: ArrayLike | None, shape: tuple[int, ...]) -> Array:
+    array = np.zeros(shape) if value is None else real_array(name, value)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+    return array
+
+
+def _stack(arrays: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    return _read_only(np.array(arrays).reshape(len(arrays), *shape))
+
+
+def _read_only(array: Array) -> Array:
+    # An edit in place would otherwise be lost, or change the model, without a word.
+    view = array.view()
+    view.flags.writeable = False
+    return view

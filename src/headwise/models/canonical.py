@@ -1,0 +1,46 @@
+"""Canonical form: equal heads merged, zero heads dropped, the rest in a fixed order."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from headwise.arrays import norm, relative
+from headwise.models.layer import Head, Layer, Matrix
+
+
+def canonical(layer: Layer, tol: float = 0) -> Layer:
+    return replace(layer, heads=tuple(canonical_heads(layer, tol).values()))
+
+
+def canonical_heads(layer: Layer, tol: float = 0) -> dict[int, Head]:
+    """The canonical heads, strongest first, each under the index of a head it came from."""
+    groups: dict[int, list[Head]] = {}
+    for index, head in sorted(enumerate(layer.heads), key=lambda item: _order(item[1])):
+        first = next((i for i in groups if _equal(layer.heads[i], head, tol)), index)
+        groups.setdefault(first, []).append(head)
+    merged = {index: _merge(group) for index, group in groups.items()}
+    least = tol * max((head.v.norm for head in layer.heads), default=0)
+    return {index: head for index, head in merged.items() if head.v.norm > least}
+
+
+def separation(a: Head, b: Head) -> float:
+    """The relative distance between two heads' scores; absolute if one has none."""
+    return relative(norm(a.scoring() - b.scoring()), min(a.strength, b.strength))
+
+
+def _equal(a: Head, b: Head, tol: float) -> bool:
+    # Norms are cheap, and rule out most pairs. The 1e-12 allows for their rounding.
+    gap = relative(abs(a.strength - b.strength), min(a.strength, b.strength))
+    return gap <= tol + 1e-12 and separation(a, b) <= tol
+
+
+def _order(head: Head) -> tuple[float, bytes, bytes]:
+    # From the dense matrix, so that factors do not matter. Adding zero turns -0.0 into 0.0.
+    scoring = np.ascontiguousarray(head.scoring() + 0.0)
+    return -norm(scoring), scoring.tobytes(), head.v.dense().tobytes()
+
+
+def _merge(group: list[Head]) -> Head:
+    if len(group) == 1:
+        return group[0]
+    return replace(group[0], v=Matrix(np.sum([head.v.dense() for head in group], axis=0)))

@@ -1,0 +1,158 @@
+"""How far apart two models are."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from headwise.arguments import tolerance
+from headwise.arrays import Array, norm, relative
+from headwise.models.attention import Attention, unwrap
+from headwise.models.canonical import canonical, canonical_heads, separation
+from headwise.models.layer import Head, Layer
+from headwise.models.response import soft_inputs
+
+
+@dataclass(frozen=True)
+class Match:
+    """Head `a` of the first model against head `b` of the second.
+
+    Errors are Frobenius norms relative to the second model's, or absolute where that is zero.
+    `error` is what `Recovery.uncertainty` estimates: the larger of v's error and the joint
+    error of W and the query bias.
+    """
+
+    a: int
+    b: int
+    W: float
+    query_bias: float
+    v: float
+    error: float
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    """A head that only `model` ("a" or "b") has, and its relative RMS effect on the outputs."""
+
+    model: str
+    head: int
+    effect: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two models head by head. The skip and offset errors are relative to the output's size."""
+
+    matched: tuple[Match, ...]
+    unmatched: tuple[Unmatched, ...]
+    skip: float
+    offset: float
+
+
+def distance(a: Attention, b: Attention) -> float:
+    """The largest parameter difference under the best matching of canonical heads.
+
+    It is infinite if the head counts differ.
+    """
+    x, y = map(canonical, _layers(a, b))
+    if len(x.heads) != len(y.heads):
+        return np.inf
+
+    def largest(*differences: Array) -> float:
+        return max(float(np.abs(difference).max()) for difference in differences)
+
+    def cost(g: Head, h: Head) -> float:
+        return largest(g.scoring() - h.scoring(), g.v.dense() - h.v.dense())
+
+    heads = _bottleneck(_costs(x.heads, y.heads, cost))
+    return max(heads, largest(x.skip - y.skip, x.offset - y.offset))
+
+
+def equivalent(a: Attention, b: Attention, tol: float = 1e-9) -> bool:
+    """Whether two models are the same function, to a relative tolerance.
+
+    That holds when their canonical forms agree (Proposition 3.1 of the paper). Each head's
+    error counts in proportion to its share of the output.
+    """
+    x, y = (canonical(layer, tolerance(tol)) for layer in _layers(a, b))
+    if len(x.heads) != len(y.heads):
+        return False
+    size = max((head.v.norm for head in x.heads + y.heads), default=0)
+
+    def cost(g: Head, h: Head) -> float:
+        scores = separation(g, h) * max(g.v.norm, h.v.norm)
+        return max(scores, norm(g.v.dense() - h.v.dense())) / size
+
+    rest = *_linear_errors(x, y), *_linear_errors(y, x)
+    return max(_bottleneck(_costs(x.heads, y.heads, cost)), *rest) <= tol
+
+
+def compare(a: Attention, b: Attention) -> Comparison:
+    """Match the canonical heads of `a` to those of the reference `b`, and give their errors.
+
+    Heads keep the numbers they have in `a` and `b`; merged heads go by one of theirs.
+    """
+    x, y = _layers(a, b)
+    left, right = canonical_heads(x), canonical_heads(y)
+
+    def cost(g: Head, h: Head) -> float:
+        # Capped, so that a head with no partner cannot pull a good pair apart.
+        return min(separation(g, h), 1) + min(_error(g.v.dense(), h.v.dense()), 1)
+
+    rows, columns = linear_sum_assignment(_costs(left.values(), right.values(), cost))
+    pairs = [(list(left)[i], list(right)[j]) for i, j in zip(rows, columns, strict=True)]
+    matched = tuple(_match(i, j, left.pop(i), right.pop(j)) for i, j in sorted(pairs))
+    unmatched = tuple(
+        Unmatched(name, index, _effect(head, layer))
+        for name, layer, heads in (("a", x, left), ("b", y, right))
+        for index, head in heads.items()
+    )
+    return Comparison(matched, unmatched, *_linear_errors(x, y))
+
+
+def _layers(a: Attention, b: Attention) -> tuple[Layer, Layer]:
+    x, y = unwrap(a), unwrap(b)
+    if x.skip.shape != y.skip.shape:
+        raise ValueError(f"cannot compare {a} with {b}: their dimensions or outputs differ")
+    return x, y
+
+
+def _costs(a: Iterable[Head], b: Iterable[Head], cost: Callable[[Head, Head], float]) -> Array:
+    a, b = list(a), list(b)
+    return np.array([[cost(g, h) for h in b] for g in a]).reshape(len(a), len(b))
+
+
+def _bottleneck(costs: Array) -> float:
+    """The least, over one-to-one matchings, of the largest cost."""
+
+    def allows_matching(limit: float) -> bool:
+        over = costs > limit
+        return not over[linear_sum_assignment(over)].any()
+
+    limits = np.unique(np.append(costs, 0))
+    return float(limits[bisect_left(limits, True, key=allows_matching)])
+
+
+def _error(found: Array, reference: Array) -> float:
+    return relative(norm(found - reference), norm(reference))
+
+
+def _match(a: int, b: int, g: Head, h: Head) -> Match:
+    v = _error(g.v.dense(), h.v.dense())
+    W, bias = _error(g.W.dense(), h.W.dense()), _error(g.bias, h.bias)
+    return Match(a, b, W, bias, v, max(v, _error(g.scoring(), h.scoring())))
+
+
+def _linear_errors(x: Layer, y: Layer) -> tuple[float, float]:
+    size = norm(np.array([norm(y.skip), *(head.v.norm for head in y.heads)]))
+    return (
+        relative(norm(x.skip - y.skip), size),
+        relative(norm(x.offset - y.offset), float(np.hypot(size, norm(y.offset)))),
+    )
+
+
+def _effect(head: Head, layer: Layer) -> float:
+    X = soft_inputs(head, 256, 3, 2.0, np.random.default_rng(0))
+    return relative(norm(head(X)), norm(layer(X)))

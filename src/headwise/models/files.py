@@ -1,0 +1,136 @@
+"""The model file: safetensors, with a version and a checksum. See docs/format.md."""
+
+import hashlib
+import json
+import os
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from headwise.arrays import Array
+from headwise.errors import FormatError
+from headwise.models.layer import Head, Layer, Matrix
+
+FORMAT = "headwise.attention"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Stored:
+    layer: Layer
+    scalar: bool
+    notes: dict[str, Any] = field(default_factory=dict)  # where a recovered model came from
+
+
+def write(path: str | os.PathLike[str], stored: Stored) -> None:
+    layer = stored.layer
+    tensors = {"skip": layer.skip, "offset": layer.offset}
+    for h, head in enumerate(layer.heads):
+        tensors[f"heads.{h}.query_bias"] = head.bias
+        for name, matrix in (("W", head.W), ("v", head.v)):
+            tensors |= {f"heads.{h}.{name}.{i}": part for i, part in enumerate(matrix.factors)}
+    # safetensors writes the buffer as it lies, which would scramble a transposed array.
+    tensors = {name: np.ascontiguousarray(array, "<f8") for name, array in tensors.items()}
+    about = json.dumps({"heads": len(layer.heads), "scalar": stored.scalar, "notes": stored.notes})
+    metadata = {
+        "format": FORMAT,
+        "version": str(VERSION),
+        "model": about,
+        "sha256": _checksum(about, tensors),
+    }
+    write_whole(Path(path), save(tensors, metadata))
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace `path` in one step, so that a failure leaves what was there."""
+    target = path.resolve()
+    draft = target.with_name(f".headwise-{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> Stored:
+    Path(path).open("rb").close()  # a missing file or a folder gets the usual error
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _require_known(path, metadata)
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+    except (SafetensorError, TypeError) as error:
+        raise FormatError(
+            f"{path} is truncated, damaged or not a safetensors file ({error})"
+        ) from error
+    about = metadata.get("model", "")
+    if metadata.get("sha256") != _checksum(about, tensors):
+        raise FormatError(f"{path} is damaged: its contents do not match its checksum")
+    try:
+        return _assemble(json.loads(about), tensors)
+    except (KeyError, TypeError, ValueError) as error:
+        raise FormatError(f"{path} does not hold a valid model ({error!r})") from error
+
+
+def _require_known(path: object, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise FormatError(
+            f"{path} is a safetensors file, but not a headwise model. "
+            "For a checkpoint, name its folder or use headwise.read_weights."
+        )
+    version = metadata.get("version", "")
+    if version.isdecimal() and int(version) > VERSION:
+        raise FormatError(
+            f"{path} is in format version {version}, and this headwise reads up to {VERSION}. "
+            "Upgrade headwise."
+        )
+    if version != str(VERSION):
+        raise FormatError(f"{path} is damaged: its format version is {version!r}")
+
+
+def _checksum(about: str, tensors: dict[str, Array]) -> str:
+    digest = hashlib.sha256(about.encode())
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name}:{','.join(map(str, array.shape))}:".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _assemble(about: dict[str, Any], tensors: dict[str, Array]) -> Stored:
+    if not all(a.dtype == np.float64 and np.isfinite(a).all() for a in tensors.values()):
+        raise ValueError("a tensor is not finite float64")
+    d, k = tensors["skip"].shape
+
+    def vector(name: str, size: int) -> Array:
+        if tensors[name].shape != (size,):
+            raise ValueError(f"{name} has the wrong shape")
+        return tensors.pop(name)
+
+    def matrix(name: str, columns: int) -> Matrix:
+        factors = [tensors.pop(f"{name}.0")]
+        if f"{name}.1" in tensors:
+            factors.append(tensors.pop(f"{name}.1"))
+        inner = factors[0].shape[-1:]
+        wanted = [(d, columns)] if len(factors) == 1 else [(d, *inner), (*inner, columns)]
+        if [factor.shape for factor in factors] != wanted:
+            raise ValueError(f"{name} has the wrong shape")
+        return Matrix(*factors)
+
+    def head(name: str) -> Head:
+        return Head(matrix(f"{name}.W", d), vector(f"{name}.query_bias", d), matrix(f"{name}.v", k))
+
+    heads = tuple(head(f"heads.{h}") for h in range(about["heads"]))
+    layer = Layer(heads, tensors.pop("skip"), vector("offset", k))
+    if tensors or 0 in (d, k) or (about["scalar"] and k != 1):
+        raise ValueError("the tensors do not match the description")
+    return Stored(layer, bool(about["scalar"]), dict(about["notes"]))

@@ -1,0 +1,104 @@
+"""The inner form of an attention model: heads as factors, always with an output axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import numpy as np
+from scipy.special import softmax
+
+from headwise.arrays import Array, norm
+
+
+class Matrix:
+    """A matrix held as a product: one factor if it is dense, two if it has low rank."""
+
+    def __init__(self, *factors: Array) -> None:
+        self.factors = factors
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.factors[0].shape[0], self.factors[-1].shape[1]
+
+    @property
+    def width(self) -> int:
+        """The largest rank that these factors can give."""
+        return int(min(min(factor.shape) for factor in self.factors))
+
+    @property
+    def T(self) -> Matrix:
+        return Matrix(*(factor.T for factor in reversed(self.factors)))
+
+    @cached_property
+    def norm(self) -> float:
+        return norm(self._core())
+
+    def singular_values(self) -> Array:
+        return np.linalg.svd(self._core(), compute_uv=False)
+
+    def dense(self) -> Array:
+        return reduce(np.matmul, self.factors)
+
+    def after(self, rows: Array) -> Array:
+        """`rows @ self`, without forming the product of the factors."""
+        flat = reduce(np.matmul, self.factors, rows.reshape(-1, rows.shape[-1]))
+        return flat.reshape(*rows.shape[:-1], self.shape[1])
+
+    def _core(self) -> Array:
+        """A matrix with the same singular values, no larger than the last factor."""
+        if len(self.factors) == 1:
+            return self.factors[0]
+        left, right = self.factors
+        return np.asarray(np.linalg.qr(left, mode="r") @ right)
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    W: Matrix  # (d, d)
+    bias: Array  # (d,)
+    v: Matrix  # (d, k)
+
+    @property
+    def strength(self) -> float:
+        """The norm of W and the bias together: the key's length for a standard normal q."""
+        return float(np.hypot(self.W.norm, norm(self.bias)))
+
+    def scoring(self) -> Array:
+        """W with the bias as one more column."""
+        return np.column_stack([self.W.dense(), self.bias])
+
+    def keys(self, q: Array) -> Array:
+        return np.asarray(self.W.T.after(q) + self.bias)
+
+    def weights(self, X: Array) -> Array:
+        """The attention that the last token pays to each token, (batch, n)."""
+        q = X[:, -1]
+        # Subtracting q changes no weight, and keeps its own large score out of the rounding.
+        scores = np.einsum("bnd,bd->bn", X - q[:, None], self.keys(q))
+        return np.asarray(softmax(scores, axis=1))
+
+    def mean_token(self, X: Array) -> Array:
+        return np.asarray(np.einsum("bn,bnd->bd", self.weights(X), X))
+
+    def __call__(self, X: Array) -> Array:
+        return self.v.after(self.mean_token(X))
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    heads: tuple[Head, ...]
+    skip: Array  # (d, k)
+    offset: Array  # (k,)
+
+    @property
+    def dim(self) -> int:
+        return int(self.skip.shape[0])
+
+    @property
+    def outputs(self) -> int:
+        return len(self.offset)
+
+    def __call__(self, X: Array) -> Array:
+        """(batch, n, d) to (batch, k)."""
+        return np.asarray(sum((head(X) for head in self.heads), X[:, -1] @ self.skip + self.offset))

@@ -1,0 +1,44 @@
+"""Where a model's heads are soft, and how its output responds there to small changes."""
+
+import numpy as np
+
+from headwise.arrays import Array, dots, lengths, norm
+from headwise.models.layer import Head, Layer
+
+
+def query_scale(head: Head) -> float:
+    """A last token of this size keeps its own score moderate, and weighs W like the bias."""
+    return float(max(1.0, head.W.norm) ** -0.5)
+
+
+def soft_inputs(
+    head: Head, count: int, length: int, spread: float, rng: np.random.Generator
+) -> Array:
+    """Random sequences whose scores under `head` differ from the last token's by about `spread`."""
+    scale = query_scale(head)
+    key = float(np.hypot(scale * head.W.norm, norm(head.bias)))
+    X = rng.standard_normal((count, length, len(head.bias)))
+    X[:, -1] *= scale
+    X[:, :-1] = X[:, -1:] + X[:, :-1] * spread / (key or 1)
+    return X
+
+
+def pulls(head: Head, X: Array) -> Array:
+    """The derivative of the output by each token's score, (batch, n, k)."""
+    weights, values = head.weights(X)[..., None], head.v.after(X)
+    return np.asarray(weights * (values - (weights * values).sum(axis=1, keepdims=True)))
+
+
+def rounding_gain(layer: Layer, X: Array) -> Array:
+    """Each output's likely rounding error, in units of the arithmetic's relative error.
+
+    A dot product's error is about that of one of its typical values, |x||y|/√d. A score's
+    error reaches the output through its pull.
+    """
+    sizes = lengths(X) / np.sqrt(layer.dim)
+    variance = norm(layer.offset) ** 2 + (sizes[:, -1] * norm(layer.skip)) ** 2
+    for head in layer.heads:
+        values = dots(head.weights(X), sizes) * head.v.norm
+        scores = lengths(lengths(pulls(head, X)) * sizes) * lengths(head.keys(X[:, -1]))
+        variance = variance + values**2 + scores**2
+    return np.asarray(np.sqrt(variance))

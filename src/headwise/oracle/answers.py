@@ -1,0 +1,50 @@
+"""Turning whatever an oracle returns into a (batch, k) array, or saying what is wrong with it."""
+
+import numpy as np
+
+from headwise.arrays import Array, from_tensors
+from headwise.errors import OracleError
+
+
+def read_answers(returned: object, shape: tuple[int, ...], outputs: int | None) -> Array:
+    """`shape` is the query's; `outputs` is the width of earlier answers, if there were any."""
+    answers = _numbers(returned)
+    batch, length, _ = shape
+    if answers.ndim in (1, 2) and len(answers) == batch and answers.size:
+        table = answers.reshape(batch, -1)
+        if outputs in (None, table.shape[1]):
+            return table
+
+    if answers.shape[:2] == (batch, length):
+        cause = "That looks like every position's output: return the last one, `output[:, -1]`."
+    elif answers.shape[:1] == (batch,):
+        cause = "Each answer must be one number, or one vector of a fixed length."
+    else:
+        cause = (
+            "It must give one answer for each sequence in the batch. If it takes a single "
+            "sequence, wrap it: `lambda X: [f(x) for x in X]`."
+        )
+    expected = {None: f"({batch},) or ({batch}, k)", 1: f"({batch},)"}.get(
+        outputs, f"({batch}, {outputs}), as in its earlier answers"
+    )
+    raise OracleError(
+        f"For an input of shape {shape} the oracle returned shape {answers.shape}; "
+        f"expected {expected}. {cause}"
+    )
+
+
+def _numbers(returned: object) -> Array:
+    try:
+        array = np.asarray(from_tensors(returned))
+        if array.dtype.kind == "O":  # mpf, Decimal and the like; astype would read None as NaN
+            return np.array([float(x) for x in array.flat]).reshape(array.shape)
+        if array.dtype.kind not in "bcSU":
+            return array.astype(np.float64)
+        cause = f"its entries are of type {array.dtype}"
+    except (TypeError, ValueError, RuntimeError) as error:
+        cause = str(error)
+    hint = " If it is (output, weights), return the output." if isinstance(returned, tuple) else ""
+    raise OracleError(
+        f"The oracle returned a {type(returned).__name__} that is not an array of real numbers: "
+        f"{cause}.{hint}"
+    )

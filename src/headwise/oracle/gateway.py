@@ -1,0 +1,120 @@
+"""The one way to the oracle: it counts, budgets, batches and validates."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from headwise.arguments import optional_whole, whole
+from headwise.arrays import Array, lengths
+from headwise.errors import BudgetExceeded, OracleError, Setback
+from headwise.oracle.answers import read_answers
+from headwise.progress import Progress, Reporter
+
+Oracle = Callable[[Array], object]
+
+BATCH_FLOATS = 2**19  # 4 MB a call: enough to hide a call's overhead, and it stays in cache
+MAX_DIM = 16_384  # one dense d×d array, which learners need, then takes 2 GB
+SHORTEST_LIMIT = 3  # shorter sequences do not determine the heads (Proposition 3.1)
+
+
+class Gateway:
+    def __init__(
+        self,
+        oracle: Oracle,
+        dim: int | None,
+        max_length: int | None,
+        max_queries: int | None,
+        batch_size: int | None,
+        report: Reporter,
+    ) -> None:
+        if not callable(oracle):
+            raise TypeError(f"the oracle must be callable, not {type(oracle).__name__}")
+        self.dim = _dimension(dim, getattr(oracle, "dim", None))
+        self.max_length = optional_whole("max_length", max_length, SHORTEST_LIMIT)
+        self._max_queries = optional_whole("max_queries", max_queries, 0)
+        self._batch_size = optional_whole("batch_size", batch_size, 1)
+        self._oracle, self._report = oracle, report
+        self._expected: int | None = None
+        self.outputs: int | None = None
+        self.stage = "probe"
+        self.by_stage = {"probe": 0, "learn": 0, "check": 0}
+        self.tokens = 0
+        self.largest_norm = 0.0
+
+    @property
+    def queries(self) -> int:
+        return sum(self.by_stage.values())
+
+    def expect(self, more: int) -> None:
+        """Tell the progress display about how many queries are still to come."""
+        self._expected = self.queries + more
+
+    def batch_size(self, length: int) -> int:
+        return self._batch_size or max(1, BATCH_FLOATS // (length * self.dim))
+
+    def ask(self, X: Array, *, extreme: bool = False) -> Array:
+        """The (batch, k) answers to X, all finite.
+
+        Overflow on `extreme` inputs is the learner's setback, not the oracle's fault.
+        """
+        answers = self.ask_unchecked(X)
+        bad = ~np.isfinite(answers).all(axis=1)
+        if not bad.any():
+            return answers
+        size = lengths(X[bad]).max(axis=1).min()
+        if extreme:
+            raise Setback(f"the oracle gives NaN or infinity on tokens of norm {size:.0e}")
+        raise OracleError(
+            f"The oracle returned NaN or infinity for {bad.sum()} of {len(X)} ordinary sequences "
+            f"of length {X.shape[1]}, with token norms of {size:.2g}. Look for NaN in its "
+            "weights, a mask that hides every token, or an exp that overflows."
+        )
+
+    def ask_unchecked(self, X: Array) -> Array:
+        """The answers to X, which may hold NaN or infinity."""
+        if self._max_queries is not None and self.queries + len(X) > self._max_queries:
+            total = max(self._expected or 0, self.queries + len(X))
+            raise BudgetExceeded(
+                f"max_queries={self._max_queries} ran out in the {self.stage} stage, after "
+                f"{self.queries} queries. The run needs {'about' if self._expected else 'over'} "
+                f"{total}. Raise `max_queries`."
+            )
+        size = self.batch_size(X.shape[1])
+        return np.concatenate([self._call(X[i : i + size]) for i in range(0, len(X), size)])
+
+    def _call(self, X: Array) -> Array:
+        self.by_stage[self.stage] += len(X)
+        self.tokens += X.shape[0] * X.shape[1]
+        self.largest_norm = max(self.largest_norm, float(lengths(X).max()))
+        batch = np.array(X, dtype=np.float64, order="C")  # a copy: the oracle may write to it
+        try:
+            with np.errstate(all="ignore"):  # overflow is judged from the answers
+                returned = self._oracle(batch)
+        except Exception as error:
+            hint = (
+                " It must take a float64 NumPy array of shape (batch, n, dim), for any batch and "
+                "n, and return shape (batch,) or (batch, k). Check `dim`, and that it takes a "
+                "batch and not one sequence."
+            )
+            raise OracleError(
+                f"On an input of shape {X.shape} the oracle raised {error!r}."
+                + (hint if self.stage == "probe" else "")
+            ) from error
+        answers = read_answers(returned, X.shape, self.outputs)
+        self.outputs = answers.shape[1]
+        self._report(Progress(self.stage, self.queries, self._expected))
+        return answers
+
+
+def _dimension(given: int | None, declared: object) -> int:
+    if given is None and declared is None:
+        raise TypeError("dim is needed, since the oracle has no `dim` attribute")
+    dim = whole("dim", declared if given is None else given, 1)
+    if isinstance(declared, int) and declared != dim:
+        raise ValueError(f"dim is {dim}, but the oracle's own `dim` is {declared}")
+    if dim > MAX_DIM:
+        raise ValueError(
+            f"dim={dim} is over the limit of {MAX_DIM}: "
+            f"one dim × dim array would take {8 * dim**2 / 1e9:,.0f} GB"
+        )
+    return dim

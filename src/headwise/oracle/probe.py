@@ -1,0 +1,149 @@
+"""The first queries: is the oracle well behaved, could it be attention, and how precise is it?"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headwise.arrays import EPSILON, Array, norm, relative, rms
+from headwise.errors import OracleError, RecoveryError
+from headwise.oracle.gateway import Gateway
+
+SAMPLES = 12
+GROSS = 0.03  # of the outputs' spread: above bfloat16's rounding, below the effect of dropout
+BEYOND_NOISE = 100  # noise seen at a few points can be well below its typical size
+RUNGS = 4.0 ** np.arange(-5, 6)  # token sizes that suit weights from 1e-6 to 1e6
+LARGE = 1024  # tokens this many times larger leave absolute noise behind
+
+
+@dataclass(frozen=True)
+class Findings:
+    scale: float  # entries of this size give scores of order one
+    noise: float  # relative to the outputs at that scale
+    precision: float  # the part of the noise that grows with the tokens, as a fraction
+    floor: float  # the part that need not shrink with them, in the output's units
+    offset: Array  # the answer to one zero token
+
+    def expected(self, gain: Array) -> Array:
+        """The noise in answers that have the given rounding gain. It is never zero."""
+        return np.asarray(np.hypot(self.precision * gain, self.floor or 1e-150))
+
+
+def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
+    X = rng.standard_normal((SAMPLES, 3, gateway.dim))
+    answers = gateway.ask(X)
+    offset = gateway.ask(np.zeros((1, 1, gateway.dim)))[0]
+    spread = rms(answers - offset)
+    jitter = _require_repeatable(gateway, X, answers, spread)
+    mixing = _mixing(gateway, X, answers, rng)
+    if mixing > GROSS * spread + 4 * jitter:
+        raise _rows_mix(mixing, spread)
+
+    floor = _bend(gateway, 1.0, rng)[0]
+    scale = _soft_scale(gateway, X[:4], offset, floor)
+    if scale != 1:
+        X = scale * X
+        answers = gateway.ask(X)
+        floor = _bend(gateway, scale, rng)[0]
+    size = rms(answers - offset)
+    reordered = _reordering(gateway, X, answers)
+
+    # Attention leaves all three at the noise. But so much may be smooth, and then it is no noise.
+    defect = max(relative(max(floor, reordered), size), relative(mixing, spread))
+    if defect > 1e4 * EPSILON:
+        limit = BEYOND_NOISE * _roughness(gateway, X[:4], defect, rng)
+        if relative(mixing, spread) > relative(limit, size):
+            raise _rows_mix(mixing, spread)
+        _require_attention(floor, reordered, size, limit)
+
+    large = _bend(gateway, LARGE * scale, rng, may_overflow=True)
+    precision = min(relative(*large), relative(floor, size))
+    if reordered > 4 * floor:  # the softmax is less precise than the rest
+        precision = max(precision, relative(reordered, size))
+    noise = relative(max(floor, reordered), rms(answers))
+    return Findings(scale, max(noise, EPSILON), max(precision, EPSILON), floor, offset)
+
+
+def _require_repeatable(gateway: Gateway, X: Array, answers: Array, spread: float) -> float:
+    jitter = rms(gateway.ask(X) - answers)
+    if jitter > GROSS * spread:
+        raise OracleError(
+            f"The oracle's answers to the same batch differ by {relative(jitter, spread):.0%}. "
+            "Dropout is probably on: call `.eval()` on the module, or use headwise.from_torch."
+        )
+    return jitter
+
+
+def _mixing(gateway: Gateway, X: Array, answers: Array, rng: np.random.Generator) -> float:
+    """How far answers move when the other rows of their batch are replaced."""
+    other = X.copy()
+    other[::2] = rng.standard_normal(other[::2].shape)
+    return rms((gateway.ask(other) - answers)[1::2])
+
+
+def _rows_mix(mixing: float, spread: float) -> OracleError:
+    return OracleError(
+        f"Rows of a batch affect each other: an answer moved by {relative(mixing, spread):.1e} of "
+        "its size when other rows changed. The input is (batch, n, dim), so "
+        "nn.MultiheadAttention needs `batch_first=True`; headwise.from_torch sees to that."
+    )
+
+
+def _bend(
+    gateway: Gateway, scale: float, rng: np.random.Generator, may_overflow: bool = False
+) -> tuple[float, float]:
+    """How far answers to single tokens are from linear, and how far they vary."""
+    coordinates = rng.standard_normal((SAMPLES, 2))
+    tokens = scale * (coordinates @ rng.standard_normal((2, gateway.dim)))[:, None] / np.sqrt(2)
+    answers = (gateway.ask_unchecked if may_overflow else gateway.ask)(tokens)
+    if not np.isfinite(answers).all():
+        return np.inf, 1.0
+    design = np.column_stack([np.ones(SAMPLES), coordinates])
+    return _misfit(design, answers), rms(answers - answers.mean(axis=0))
+
+
+def _soft_scale(gateway: Gateway, X: Array, offset: Array, floor: float) -> float:
+    """The token size at which attention moves fastest from uniform to hard."""
+    answers = gateway.ask_unchecked(np.concatenate([rung * X for rung in RUNGS]))
+    slopes = (answers - offset).reshape(len(RUNGS), -1) / RUNGS[:, None]
+    slopes[~np.isfinite(slopes)] = np.nan
+    moves = np.linalg.norm(np.diff(slopes, axis=0), axis=1) / np.sqrt(len(X))
+    clear = np.nan_to_num(moves - 10 * floor / np.minimum(RUNGS[:-1], 1), nan=0)
+    return float(2 * RUNGS[clear.argmax()]) if clear.max() > 0 else 1.0
+
+
+def _reordering(gateway: Gateway, X: Array, answers: Array) -> float:
+    """How far answers move when the tokens are shuffled and each is sent three times."""
+    order = [1, 0, 2] * min(3, (gateway.max_length or 9) // 3)
+    return rms(gateway.ask(X[:, order]) - answers)
+
+
+def _roughness(gateway: Gateway, X: Array, defect: float, rng: np.random.Generator) -> float:
+    """What a cubic leaves of the answers along short lines: noise, and nothing smooth."""
+    t = rng.uniform(-1, 1, 7)
+    extent = min(np.sqrt(defect), 0.05)  # many steps of any rounding as large as the defect
+    lines = X[:, None] + extent * t[:, None, None] * np.roll(X, 1, axis=0)[:, None]
+    answers = gateway.ask(lines.reshape(-1, *X.shape[1:])).reshape(len(X), len(t), -1)
+    return max(_misfit(np.vander(t, 4), line) for line in answers)
+
+
+def _misfit(design: Array, answers: Array) -> float:
+    centred = answers - answers[0]
+    residual = centred - design @ np.linalg.lstsq(design, centred)[0]
+    return norm(residual) / float(np.sqrt(design.shape[0] - design.shape[1]))
+
+
+def _require_attention(bend: float, reordered: float, size: float, limit: float) -> None:
+    limit = max(limit, 1e4 * EPSILON * size)
+    if bend > limit:
+        raise RecoveryError(
+            "This is not an attention layer alone: its answer to one token is not linear in that "
+            f"token (off by {relative(bend, size):.1e}, far above its noise). A LayerNorm, an "
+            "activation or a feed-forward block is the likely cause. Query the attention only."
+        )
+    if reordered > limit:
+        raise RecoveryError(
+            "This is not softmax attention without positions: reordering and repeating the tokens "
+            f"changes its answer (by {relative(reordered, size):.1e}, far above its noise). "
+            "Position encodings, a mask or weights that do not sum to one are the likely cause, "
+            "or it returns another position's output than the last."
+        )
