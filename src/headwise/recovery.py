@@ -46,7 +46,7 @@ def recover(
         tol: the largest `.error` to accept. None: the cube root of the noise, at most 0.1.
         method: the learner. None chooses one.
         max_queries: a limit on the sequences asked, which is never passed.
-        batch_size: the most sequences in one call. None: about 4 MB of them.
+        batch_size: the most sequences in one call. None: about 2 MB of them.
         rng: a seed or a NumPy generator.
         progress: None for a bar on a terminal only, False, True, or a callback.
 

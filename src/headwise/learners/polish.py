@@ -1,7 +1,6 @@
 """Damped Gauss–Newton on fresh, moderate queries: it takes a small model down to the noise."""
 
 import numpy as np
-from scipy.linalg import LinAlgError, cho_factor, cho_solve
 
 from headwise.arrays import Array, norm, rms
 from headwise.errors import Setback
@@ -52,13 +51,10 @@ def _descend(layer: Layer, X: Array, answers: Array, weights: Array) -> Layer:
         J /= scales
         gram, gradient = J.T @ J, J.T @ now
         while True:
-            try:
-                factor = cho_factor(gram + damping * np.eye(len(gram)))
-                trial = tangent.moved(cho_solve(factor, gradient) / scales)
-                if norm(then := residual(trial)) < norm(now):
-                    break
-            except LinAlgError:
-                pass
+            step = np.linalg.solve(gram + damping * np.eye(len(gram)), gradient)
+            trial = tangent.moved(step / scales)
+            if norm(then := residual(trial)) < norm(now):
+                break
             damping *= 30
             if damping > 1:
                 return layer

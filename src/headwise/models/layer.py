@@ -40,6 +40,9 @@ class Matrix:
     def dense(self) -> Array:
         return reduce(np.matmul, self.factors)
 
+    def times(self, other: Array) -> Matrix:
+        return Matrix(*self.factors[:-1], self.factors[-1] @ other)
+
     def after(self, rows: Array) -> Array:
         """`rows @ self`, without forming the product of the factors."""
         flat = reduce(np.matmul, self.factors, rows.reshape(-1, rows.shape[-1]))

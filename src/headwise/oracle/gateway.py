@@ -12,7 +12,7 @@ from headwise.progress import Progress, Reporter
 
 Oracle = Callable[[Array], object]
 
-BATCH_FLOATS = 2**19  # 4 MB a call: enough to hide a call's overhead, and it stays in cache
+BATCH_FLOATS = 2**18  # 2 MB a call: enough to hide a call's overhead, and it stays in cache
 MAX_DIM = 16_384  # one dense d×d array, which learners need, then takes 2 GB
 SHORTEST_LIMIT = 3  # shorter sequences do not determine the heads (Proposition 3.1)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headwise.arguments import Claims
-from headwise.arrays import Array, lengths
+from headwise.arrays import Array, lengths, orthonormal
 from headwise.errors import RecoveryError
 from headwise.learners.isolation.jumps import find_jumps
 from headwise.learners.isolation.keys import rough_keys
@@ -53,10 +53,10 @@ class Isolator:
         """A model to be checked, or a `Setback`."""
         d, rng = self.gateway.dim, self.rng
         q = min(1, 4 * self.findings.scale) * rng.standard_normal(d)
-        g = Pairs(self.gateway, self.findings, self.linear, q)
+        g = Pairs(self.gateway, self.findings, self.linear, q, orthonormal(d, d, rng))
         jumps = find_jumps(g, g.far * REACHES[number % len(REACHES)], rng)
         self.gateway.expect(len(jumps.angles) * d * (d + 4))
-        keys = rough_keys(g, jumps, rng)
+        keys = rough_keys(g, jumps)
         values, uniform = find_values(g, jumps, keys, rng)
 
         heads = [_constant_key(key, value) for key, value in zip(keys, values, strict=True)]

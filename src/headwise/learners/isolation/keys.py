@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headwise.arrays import Array, lengths, orthonormal
+from headwise.arrays import Array, lengths
 from headwise.errors import Setback
 from headwise.learners.isolation.jumps import Jumps
 from headwise.learners.isolation.pairs import Pairs, score, share, slopes
@@ -10,7 +10,7 @@ from headwise.learners.isolation.pairs import Pairs, score, share, slopes
 BACK = 1000  # score units behind a jump, where there is room: no step brings the head back on
 
 
-def rough_keys(g: Pairs, jumps: Jumps, rng: np.random.Generator) -> Array:
+def rough_keys(g: Pairs, jumps: Jumps) -> Array:
     """Each head's k_h(q), (H, d), to a relative error of a few times 1/sharpness."""
     d, H = len(g.q), len(jumps.angles)
     if not H:
@@ -59,13 +59,12 @@ def rough_keys(g: Pairs, jumps: Jumps, rng: np.random.Generator) -> Array:
     def key(h: int) -> Array:
         u, behind = radius[h] * centre[h], radius[h] * back[h]
         size = radius[h] / g.sharpness
-        basis = orthonormal(d, d, rng)
         drift = g(u - behind) - g(u - 2 * behind)
 
         def read(which: Array, fraction: Array) -> Array:
-            moved = u + size * fraction[:, None] * basis[which]
+            moved = u + size * fraction[:, None] * g.basis[which]
             return score(share(g(moved) - g(moved - behind) - drift, radius[h] * jump[h]))
 
-        return np.asarray(np.sign(shift[h]) * slopes(read, np.full(d, start[h])) @ basis / size)
+        return np.asarray(np.sign(shift[h]) * slopes(read, np.full(d, start[h])) @ g.basis / size)
 
     return np.array([key(h) for h in range(H)])

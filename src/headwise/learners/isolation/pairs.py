@@ -23,13 +23,17 @@ class Pairs:
     findings: Findings
     linear: Array  # (d, k): the answer to [q] is q @ linear + offset
     q: Array
+    basis: Array  # (d, d): random orthonormal directions to step along
 
     def __call__(self, u: Array, copies: int = 1) -> Array:
         """g for u of any leading shape. More copies of q lower every score by ln(copies)."""
         X = np.tile(self.q, (*u.shape[:-1], 1 + copies, 1))
         X[..., 0, :] += u
+        return np.asarray(self.ask(X) - self.alone(self.q))
+
+    def ask(self, X: Array) -> Array:
         answers = self.gateway.ask(X.reshape(-1, *X.shape[-2:]), extreme=True)
-        return np.reshape(answers - self.alone(self.q), (*u.shape[:-1], -1))
+        return answers.reshape(*X.shape[:-2], -1)
 
     def alone(self, q: Array) -> Array:
         return np.asarray(q @ self.linear + self.findings.offset)
@@ -69,15 +73,18 @@ def score(weight: Array) -> Array:
     return np.asarray(logit(np.clip(weight, 1e-6, 1 - 1e-6)))
 
 
-def slopes(read: Callable[[Array, Array], Array], start: Array) -> Array:
+def slopes(
+    read: Callable[[Array, Array], Array], start: Array, first: Array | None = None
+) -> Array:
     """How far each of a set of steps moves a score from `start`.
 
-    `read(which, fraction)` gives the scores after that fraction of those steps.
+    `read(which, fraction)` gives the scores after that fraction of those steps, and `first`
+    holds the scores after the whole steps, if they are known.
     """
     result, fraction = np.empty(len(start)), np.ones(len(start))
     which = np.arange(len(start))
+    scores = read(which, fraction) if first is None else first
     for _ in range(ROUNDS):
-        scores = read(which, fraction[which])
         moved = scores - start[which]
         result[which] = moved / fraction[which]
         hard = np.abs(scores) > SOFT
@@ -85,4 +92,5 @@ def slopes(read: Callable[[Array, Array], Array], start: Array) -> Array:
         if not len(which):
             return result
         fraction[which] /= np.maximum(np.abs(moved[hard]), 2)
+        scores = read(which, fraction[which])
     raise Setback("a head's weight does not follow a softmax of linear scores")

@@ -1,19 +1,31 @@
 """Scores: at its anchor, each answer is one linear measurement of a head's W."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit
 
-from headwise.arrays import Array, lengths, norm, orthonormal, rms, unit
+from headwise.arrays import Array, lengths, norm, rms, unit
 from headwise.errors import Setback
-from headwise.learners.isolation.anchors import anchor_rows
+from headwise.learners.isolation.anchors import LEAN, anchor_rows
+from headwise.learners.isolation.grid import Grid
 from headwise.learners.isolation.pairs import ROUNDS, Pairs, score, share, slopes
 from headwise.learners.isolation.skeleton import read_matrix
 from headwise.models.layer import Head, Matrix
 
 PILOT = 8  # pairs of a row and a step that set the steps' length and show the noise
 SPREAD = 0.8  # the RMS change of score that steps aim for
+SMALL = 12  # up to this dimension steps are too confined for a second reading to gain much
+
+
+@dataclass(frozen=True)
+class Steps:
+    """How far the last token moves."""
+
+    longest: float  # any farther, and other heads may leave saturation
+    size: float  # the step taken
+    noise: float  # in a score read with it
 
 
 def measure_head(
@@ -32,62 +44,30 @@ def measure_head(
     d = len(key)
     keys = np.array([head.keys(g.q) for head in others]).reshape(-1, d)
     keys = keys[lengths(keys) > 0]
-    rows, targets = anchor_rows(key, value, keys, 1.5 * g.saturation + 15, rng)
+    rows, targets = anchor_rows(key, value, keys, _margin(g), rng)
     rows, start = _centre(g, rows, targets, key, value, others)
+    grid = Grid(g, rows, value, others)
+    steps = _pilot(grid, start, keys, rng)
 
-    # A step of the size of q moves a score by about |u||k|/√d. That must not unsaturate a head.
-    margin = np.abs(unit(keys) @ unit(rows[0])).min(initial=1)
-    basis = orthonormal(d, d, rng)
-    longest = norm(g.q) * min(1, margin * np.sqrt(d) / 16)
-    size, noise = _pilot(_Grid(g, rows, longest * basis, value, others), start, rng)
-    size *= longest
-    grid = _Grid(g, rows, size * basis, value, others)
+    def entries(i: Array, columns: Array) -> Array:
+        """Column 0 holds u_i·k(q), and column 1 + j holds u_i·k(q + size·b_j)."""
+        return np.asarray(start[i, None] + grid.moves(i, columns - 1, steps.size, start))
 
-    def entries(which_rows: Array, columns: Array) -> Array:
-        i, j = (index.ravel() for index in np.meshgrid(which_rows, columns - 1, indexing="ij"))
-        moved = slopes(lambda which, fraction: grid.read(i[which], j[which], fraction), start[i])
-        return np.reshape(start[i] + moved, (len(which_rows), len(columns)))
-
-    # Column 0 holds u_i·k(q), and column 1 + j holds u_i·k(q + b_j).
-    *left, right = read_matrix(entries, start, d + 1, noise, on_rank).factors
-    W = (right[:, 1:] - right[:, :1]) @ basis / size
-    bias = right[:, 0] - W @ g.q
-    if not left:
-        return Head(Matrix(np.linalg.solve(rows, W)), np.linalg.solve(rows, bias), Matrix(value))
-    span = np.linalg.solve(rows, left[0])
-    return Head(Matrix(span, W), span @ bias, Matrix(value))
+    *left, right = read_matrix(entries, start, d + 1, steps.noise, on_rank).factors
+    if left:
+        left = [np.linalg.solve(rows, left[0])]
+    else:
+        right = np.linalg.solve(rows, right)
+    W = Matrix(*left, (right[:, 1:] - right[:, :1]) @ g.basis / steps.size)
+    key = Matrix(*left, right[:, :1]).dense()[:, 0]
+    if d > SMALL:
+        W = _sharpen(g, W, key, rows[0], value, others, steps)
+    return Head(W, key - W.T.after(g.q), Matrix(value))
 
 
-class _Grid:
-    """One head's score for any row u_i with the last token at q + b_j, or part of the way."""
-
-    def __init__(
-        self, g: Pairs, rows: Array, steps: Array, value: Array, others: Sequence[Head]
-    ) -> None:
-        self.g, self.rows, self.steps = g, rows, steps
-        self.own = rows @ value
-        self.alone = g.alone(g.q), steps @ g.linear
-        # Per other head: its score at q, that score's change by each step, and its value.
-        self.others = [
-            (rows @ head.keys(g.q), head.W.after(rows) @ steps.T, head.v.after(rows))
-            for head in others
-        ]
-
-    def read(self, i: Array, j: Array, fraction: Array) -> Array:
-        size = max(self.g.gateway.batch_size(2), 256)
-        parts = [slice(start, start + size) for start in range(0, len(i), size)]
-        return np.concatenate([self._read(i[part], j[part], fraction[part]) for part in parts])
-
-    def _read(self, i: Array, j: Array, fraction: Array) -> Array:
-        X = np.empty((len(i), 2, len(self.g.q)))
-        np.multiply(fraction[:, None], self.steps[j], out=X[:, 1])
-        X[:, 1] += self.g.q
-        np.add(X[:, 1], self.rows[i], out=X[:, 0])
-        answers = self.g.gateway.ask(X, extreme=True)
-        answers -= self.alone[0] + fraction[:, None] * self.alone[1][j]
-        for start, change, values in self.others:
-            answers -= expit(start[i] + fraction * change[i, j])[:, None] * values[i]
-        return score(share(answers, self.own[i]))
+def _margin(g: Pairs) -> float:
+    """Other heads' scores at an anchor. Rows use a third of it, and steps some more."""
+    return 1.5 * g.saturation + 15
 
 
 def _centre(
@@ -106,12 +86,46 @@ def _centre(
     raise Setback("a head cannot be isolated from the others")
 
 
-def _pilot(grid: _Grid, start: Array, rng: np.random.Generator) -> tuple[float, float]:
-    """The fraction of the grid's steps to take, and the noise in a score read with them."""
-    i, j = (rng.permutation(np.arange(max(PILOT, len(start))) % len(start))[:PILOT] for _ in "ij")
-    moved = slopes(lambda which, fraction: grid.read(i[which], j[which], fraction), start[i])
-    size = SPREAD / max(rms(moved), SPREAD)
-    # The score is linear in the step, so a second reading differs only by noise.
-    both = [grid.read(i, j, np.full(PILOT, sign * size)) for sign in (1, -1)]
-    noise = rms(both[0] + both[1] - 2 * start[i]) / np.sqrt(3)
-    return size, max(noise, grid.g.findings.precision)
+def _pilot(grid: Grid, start: Array, keys: Array, rng: np.random.Generator) -> Steps:
+    # A step as long as q moves another head's score by about |u||k|/√d.
+    margin = np.abs(unit(keys) @ unit(grid.rows[0])).min(initial=1)
+    longest = norm(grid.g.q) * min(1, margin * np.sqrt(len(start)) / 16)
+    i, j = (np.resize(rng.permutation(len(start)), PILOT) for _ in "ij")
+    moved = slopes(lambda which, part: grid.read(i[which], j[which], longest * part), start[i])
+    size = longest * SPREAD / max(rms(moved), SPREAD)
+    # The score is linear in the step, so opposite steps cancel but for the noise.
+    noise = rms(grid.read(i, j, size) + grid.read(i, j, -size) - 2 * start[i]) / np.sqrt(3)
+    return Steps(longest, size, max(noise, grid.g.findings.precision))
+
+
+def _sharpen(
+    g: Pairs,
+    W: Matrix,
+    key: Array,
+    anchor: Array,
+    value: Array,
+    others: Sequence[Head],
+    steps: Steps,
+) -> Matrix:
+    """Read W's row along the key again, since the anchor could lean only a little that way.
+
+    Now that W is known, it can lean far, with the last token moved to cancel the score.
+    """
+    along = key / (key @ key)
+    lean = min(_margin(g), steps.longest * norm(W.after(anchor)))
+    if lean < 3 * LEAN:
+        return W
+    u = anchor + lean * along
+    row = W.after(u)
+    grid = Grid(replace(g, q=g.q - (u @ key) * row / (row @ row)), u[None], value, others)
+    only = np.zeros(1, int)
+    start = grid.read(only, only, 0.0)
+    if abs(start[0]) > 1:
+        return W
+    measured = grid.moves(only, np.arange(len(u)), steps.size, start)[0]
+    surprise = (measured - steps.size * g.basis @ row) / lean
+    if rms(surprise) > 30 * steps.noise / LEAN:  # the first reading was better: a head leaks in
+        return W
+    *left, right = W.factors
+    direction = np.linalg.lstsq(left[0], along)[0] if left else along
+    return Matrix(*left, right + np.outer(direction, surprise @ g.basis / steps.size))

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy.linalg import qr
 
-from headwise.arrays import Array
+from headwise.arrays import Array, dots
 from headwise.models.layer import Matrix
 
 SPARE = 4  # columns past the rank: they show that the span has stopped growing, and steady it
@@ -40,8 +39,20 @@ def read_matrix(
         more = SPARE + rank - have if rank < have else max(SPARE, have // 8)
 
     basis = basis[:, :rank]
-    pivots = qr(basis.T, mode="r", pivoting=True)[1]
     # Rows 0 and 1 differ little, and their difference matters, so both are always read.
-    rows = np.union1d(pivots[: rank + SPARE], [0, 1])
+    rows = _telling_rows(basis, [0, 1], rank + SPARE)
     rest = np.linalg.lstsq(basis[rows], entries(rows, np.arange(have, columns)))[0]
     return Matrix(basis, np.hstack([basis.T @ known, rest]))
+
+
+def _telling_rows(basis: Array, rows: list[int], count: int) -> Array:
+    """Add to `rows`, each time, the row that those chosen so far say least about."""
+    # Row i's variance given the chosen rows is |spread[i]|², from a prior that is all but flat.
+    spread, rows = 1e4 * basis, list(rows)
+    for taken in range(min(count, len(basis))):
+        variance = dots(spread, spread)
+        if taken == len(rows):
+            rows.append(int(np.argmax(np.where(np.isin(np.arange(len(basis)), rows), -1, variance))))
+        row, total = spread[rows[taken]], 1 + variance[rows[taken]]
+        spread = spread - np.outer(dots(spread, row), row) / (total + np.sqrt(total))
+    return np.array(rows)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headwise.arrays import Array, norm, orthonormal, rms, unit
+from headwise.arrays import Array, norm, rms, unit
 from headwise.errors import Setback
 from headwise.learners.isolation.cones import deepest, room
 from headwise.learners.isolation.jumps import VISIBLE, Jumps
@@ -22,7 +22,7 @@ def find_values(
         raise Setback("the keys disagree with the jumps they were read at")
 
     centres = [_centre(normals, side, cell) for side, cell in zip(on, cells, strict=True)]
-    gradients = np.array([_gradient(g, jumps.radius, u, normals, rng) for u in centres])
+    gradients = np.array([_gradient(g, jumps.radius, u, normals) for u in centres])
     values = np.diff(gradients, axis=0) * np.where(on[0], -1, 1)[:, None, None]
     rest = gradients[0] - values[on[0]].sum(axis=0)
 
@@ -48,8 +48,7 @@ def _centre(normals: Array, on: Array, inside: Array) -> Array:
     return centre
 
 
-def _gradient(g: Pairs, radius: float, u: Array, normals: Array, rng: np.random.Generator) -> Array:
-    basis = orthonormal(len(u), len(u), rng)
-    sizes = radius * room(u, normals, basis, 1 / 2)[:, None]
-    answers = g(radius * u + np.vstack([sizes * basis, 0 * u]))
-    return np.asarray(basis.T @ ((answers[:-1] - answers[-1]) / sizes))
+def _gradient(g: Pairs, radius: float, u: Array, normals: Array) -> Array:
+    sizes = radius * room(u, normals, g.basis, 1 / 2)[:, None]
+    answers = g(radius * u + np.vstack([sizes * g.basis, 0 * u]))
+    return np.asarray(g.basis.T @ ((answers[:-1] - answers[-1]) / sizes))
