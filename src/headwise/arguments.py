@@ -6,6 +6,8 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from headwise.arrays import Array, real_array
+
 Seed = int | np.random.SeedSequence | np.random.Generator | None
 
 
@@ -27,6 +29,13 @@ def tolerance(value: object) -> float:
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"tol must be finite and not negative, not {value}")
     return float(value)
+
+
+def readout_vector(value: object, outputs: int) -> Array | None:
+    vector = None if value is None else real_array("readout", value)
+    if vector is not None and vector.shape != (outputs,):
+        raise ValueError(f"readout must have shape ({outputs},), not {vector.shape}")
+    return vector
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def verify(
         findings = probe(gateway, generator)
         if gateway.outputs != layer.outputs:
             raise OracleError(
-                f"The oracle gives {gateway.outputs} outputs a query, and the model {layer.outputs}."
+                f"The oracle has {gateway.outputs} outputs, and the model {layer.outputs}."
             )
         try:
             result, objection = _checked(model, None, gateway, findings, tol, generator)

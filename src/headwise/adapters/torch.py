@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from numpy.typing import ArrayLike
 
 from headwise.adapters.extras import require
-from headwise.adapters.readout import Readout
-from headwise.arrays import Array
+from headwise.arguments import readout_vector
+from headwise.arrays import Array, dots
 
 if TYPE_CHECKING:
     import torch
@@ -42,7 +42,7 @@ class TorchOracle:
     def __init__(self, module: torch.nn.Module, family: Family, readout: ArrayLike | None) -> None:
         self._module, self._forward = module, family.forward
         self.dim = family.dim(module)
-        self._readout = Readout(readout, self.dim)
+        self._readout = readout_vector(readout, self.dim)
 
     def __call__(self, X: Array) -> Array:
         import torch
@@ -50,7 +50,9 @@ class TorchOracle:
         like = next(self._module.parameters())
         with torch.inference_mode():
             x = torch.tensor(X, dtype=like.dtype, device=like.device)
-            return self._readout(self._forward(self._module, x).cpu().double().numpy())
+            output: Array = self._forward(self._module, x).cpu().double().numpy()
+        # Not a BLAS call, whose idle threads would spin and slow the layer's own.
+        return output if self._readout is None else dots(output, self._readout)
 
 
 def float_type(dtype: object) -> torch.dtype:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from headwise.adapters.extras import require
 from headwise.adapters.pretrained import attention_module
-from headwise.adapters.readout import Readout
+from headwise.arguments import readout_vector
 from headwise.arrays import Array, real_array
 from headwise.models.attention import Attention, wrap
 from headwise.models.layer import Head, Layer, Matrix
@@ -47,14 +47,13 @@ def read_weights(
     (Q, b_q), (K, _), (Val, b_v), (O, b_o) = map(  # noqa: E741
         _arrays, (parts.query, parts.key, parts.value, parts.output)
     )
-    project = Readout(readout, len(O))
-    out = project(O.T).reshape(len(Val), -1)
     heads = []
     for rows in np.split(np.arange(len(Q)), parts.heads):
         key = K[rows].T / np.sqrt(len(rows))
-        heads.append(Head(Matrix(key, Q[rows]), key @ b_q[rows], Matrix(Val[rows].T, out[rows])))
-    skip = np.zeros((Q.shape[1], out.shape[1]))
-    return wrap(Layer(tuple(heads), skip, b_v @ out + project(b_o)), scalar=readout is not None)
+        heads.append(Head(Matrix(key, Q[rows]), key @ b_q[rows], Matrix(Val[rows].T, O.T[rows])))
+    whole = Layer(tuple(heads), np.zeros((Q.shape[1], len(O))), O @ b_v + b_o)
+    vector = readout_vector(readout, len(O))
+    return wrap(whole, scalar=False) if vector is None else wrap(whole.projected(vector[:, None]))
 
 
 def _arrays(affine: Affine) -> tuple[Array, Array]:

@@ -30,7 +30,8 @@ def polish(layer: Layer, gateway: Gateway, findings: Findings, rng: np.random.Ge
     if not count:
         return layer
     each = -(-count // len(layer.heads))
-    X = np.concatenate([soft_inputs(head, each, 3, SPREAD, rng) for head in layer.heads])
+    plain = rng.standard_normal((layer.dim + 1, 3, layer.dim))  # these hold the skip in place
+    X = np.concatenate([plain, *(soft_inputs(head, each, 3, SPREAD, rng) for head in layer.heads)])
     answers = gateway.ask(X, extreme=True)
     weights = 1 / findings.expected(rounding_gain(layer, X))[:, None]
     layer = _descend(layer, X, answers, weights)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
@@ -101,6 +101,11 @@ class Layer:
     @property
     def outputs(self) -> int:
         return len(self.offset)
+
+    def projected(self, readout: Array) -> Layer:
+        """The layer whose outputs are this one's times `readout`, (k, m)."""
+        heads = tuple(replace(head, v=head.v.times(readout)) for head in self.heads)
+        return Layer(heads, self.skip @ readout, self.offset @ readout)
 
     def __call__(self, X: Array) -> Array:
         """(batch, n, d) to (batch, k)."""

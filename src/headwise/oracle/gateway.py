@@ -90,6 +90,8 @@ class Gateway:
         try:
             with np.errstate(all="ignore"):  # overflow is judged from the answers
                 returned = self._oracle(batch)
+        except OracleError:  # from a wrapper of ours, which has said what is wrong
+            raise
         except Exception as error:
             hint = (
                 " It must take a float64 NumPy array of shape (batch, n, dim), for any batch and "

@@ -22,7 +22,7 @@ class Jumps:
 
     def at(self, angles: Array) -> Array:
         """Unit vectors on the circle."""
-        return np.stack([np.cos(angles), np.sin(angles)], axis=-1) @ self.plane
+        return np.asarray(np.column_stack([np.cos(angles), np.sin(angles)]) @ self.plane)
 
     def gaps(self) -> Array:
         """The angle back from each jump to the one before it."""

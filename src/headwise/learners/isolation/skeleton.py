@@ -52,7 +52,9 @@ def _telling_rows(basis: Array, rows: list[int], count: int) -> Array:
     for taken in range(min(count, len(basis))):
         variance = dots(spread, spread)
         if taken == len(rows):
-            rows.append(int(np.argmax(np.where(np.isin(np.arange(len(basis)), rows), -1, variance))))
+            rows.append(
+                int(np.argmax(np.where(np.isin(np.arange(len(basis)), rows), -1, variance)))
+            )
         row, total = spread[rows[taken]], 1 + variance[rows[taken]]
         spread = spread - np.outer(dots(spread, row), row) / (total + np.sqrt(total))
     return np.array(rows)

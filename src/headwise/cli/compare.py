@@ -1,0 +1,100 @@
+"""`headwise compare`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+from headwise.adapters.weights import read_weights
+from headwise.arguments import tolerance
+from headwise.cli.output import AsJson, Report, reporting
+from headwise.cli.targets import is_saved_model
+from headwise.models import comparison
+from headwise.models.attention import Attention, unwrap, wrap
+from headwise.models.files import Stored, read
+
+EXACT = 1e-9  # the tolerance between models that carry no uncertainty, as in `equivalent`
+PROMISE = 10  # a recovery is right to this many times its uncertainty
+
+
+def compare(
+    a: Annotated[str, Argument(help="A saved model, or a Hugging Face name or folder.")],
+    b: Annotated[str, Argument(help="The reference: the same kinds.")],
+    layer: Annotated[
+        int | None, Option(help="The pretrained model's layer; if unset, the recovered one.")
+    ] = None,
+    tol: Annotated[
+        float | None, Option(help="Relative tolerance; if unset, ten times the saved uncertainty.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Match the heads of two models. The exit status is 1 if they differ."""
+    with reporting(as_json) as report:
+        tol = None if tol is None else tolerance(tol)
+        first, second = _open_both(a, b, layer)
+        found = comparison.compare(_through_readout(first, second), _through_readout(second, first))
+        heads_a, error_a = _uncertainty(first)
+        heads_b, error_b = _uncertainty(second)
+
+        def limit(uncertainty: float) -> float:
+            return (PROMISE * uncertainty or EXACT) if tol is None else tol
+
+        limits = [limit(heads_a[match.a] + heads_b[match.b]) for match in found.matched]
+        # The skip is what the values leave unexplained, so it is as uncertain as they are.
+        linear = limit(max([error_a + error_b, *heads_a, *heads_b]))
+        report_comparison(report, found, limits, limit(error_a + error_b), linear)
+
+
+def report_comparison(
+    report: Report, found: comparison.Comparison, heads: list[float], effect: float, linear: float
+) -> None:
+    """Add a comparison to the report, judged by limits for each match, lone head and the rest."""
+    pairs = list(zip(found.matched, heads, strict=True))
+    same = (
+        all(match.error <= limit for match, limit in pairs)
+        and all(head.effect <= effect for head in found.unmatched)
+        and max(found.skip, found.offset) <= linear
+    )
+    report.table(
+        ["head", "matches", "W error", "bias error", "v error", "joint error", "tolerance"],
+        [[m.a, m.b, m.W, m.query_bias, m.v, m.error, limit] for m, limit in pairs],
+    )
+    report.lines += [
+        f"Head {head.head} of {head.model.upper()} has no match; its effect is {head.effect:.1e}."
+        for head in found.unmatched
+    ]
+    report.lines.append(f"Skip error {found.skip:.1e}; offset error {found.offset:.1e}.")
+    report.lines.append("The models agree." if same else "The models differ.")
+    report.data |= asdict(found) | {"tolerances": heads, "equivalent": same}
+    report.status = 0 if same else 1
+
+
+def _open_both(a: str, b: str, layer: int | None) -> tuple[Stored, Stored]:
+    saved = {name: read(name) for name in (a, b) if is_saved_model(name)}
+    if layer is None:
+        layer = next((stored.notes.get("layer") for stored in saved.values()), None)
+    elif a in saved and b in saved:
+        raise ValueError("--layer goes with a pretrained model, and both of these are saved ones")
+    first, second = (
+        saved.get(name) or Stored(unwrap(read_weights(name, layer or 0)), scalar=False)
+        for name in (a, b)
+    )
+    return first, second
+
+
+def _through_readout(stored: Stored, other: Stored) -> Attention:
+    """The model, projected as the other one was if it was recovered with --scalar."""
+    own, readout = stored.notes.get("readout"), other.notes.get("readout")
+    if readout is not None and own is not None and own != readout:
+        raise ValueError("the two models were recovered through different read-outs (see --seed)")
+    if readout is not None and own is None and len(readout) == stored.layer.outputs:
+        return wrap(stored.layer.projected(np.array(readout)[:, None]))
+    return wrap(stored.layer)
+
+
+def _uncertainty(stored: Stored) -> tuple[list[float], float]:
+    recovery = stored.notes.get("recovery")
+    if recovery is None:
+        return [0.0] * len(stored.layer.heads), 0.0
+    return recovery["uncertainty"], recovery["error"]

@@ -1,0 +1,72 @@
+"""From a TARGET on the command line to an oracle."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from headwise.adapters.pretrained import from_pretrained
+from headwise.adapters.torch import from_torch
+from headwise.arrays import Array, dots, unit
+from headwise.errors import OracleError
+from headwise.models.attention import load
+from headwise.oracle.answers import read_answers
+from headwise.oracle.gateway import Oracle
+
+
+def is_saved_model(target: str) -> bool:
+    return target.endswith(".safetensors") or Path(target).is_file()
+
+
+def is_pretrained(target: str) -> bool:
+    return not (is_saved_model(target) or ".py:" in target or target.endswith(".py"))
+
+
+def file_of(target: str) -> Path:
+    return Path(target.rpartition(":")[0] if ".py:" in target else target).resolve()
+
+
+def open_target(target: str, layer: int | None, dtype: str | None) -> Oracle:
+    if is_pretrained(target):
+        return from_pretrained(target, layer or 0, dtype=dtype)
+    if layer is not None:
+        raise ValueError(f"--layer goes with a pretrained model, and {target} is a single layer")
+    if target.endswith(".py"):
+        raise ValueError(f"name the callable in the file, as in {target}:oracle")
+    oracle = load(target) if is_saved_model(target) else _from_script(target)
+    if "torch" in sys.modules and isinstance(oracle, sys.modules["torch"].nn.Module):
+        return from_torch(oracle, dtype=dtype)
+    if dtype is not None:
+        raise ValueError(f"--dtype goes with a pretrained model or a torch module, not {target}")
+    return oracle
+
+
+def _from_script(target: str) -> Oracle:
+    file, _, name = target.rpartition(":")
+    sys.path.insert(0, str(Path(file).resolve(strict=True).parent))  # as `python file.py` does
+    try:
+        names = runpy.run_path(file)
+    except Exception as error:
+        raise OracleError(f"Running {file} raised {error!r}.") from error
+    oracle: Oracle | None = names.get(name)
+    if not callable(oracle):
+        raise ValueError(f"{file} has no callable named {name!r}")
+    return oracle
+
+
+class Projection:
+    """An oracle's output along a random unit vector, drawn once the output's width is known."""
+
+    def __init__(self, oracle: Oracle, seed: int) -> None:
+        self._oracle, self._seed = oracle, seed
+        self.dim = getattr(oracle, "dim", None)
+        self.readout: Array | None = None
+
+    def __call__(self, X: Array) -> Array:
+        known = None if self.readout is None else len(self.readout)
+        answers = read_answers(self._oracle(X), X.shape, known)
+        if self.readout is None:
+            drawn = unit(np.random.default_rng([self._seed, 1]).standard_normal(answers[0].size))
+            self.readout = drawn if len(drawn) > 1 else np.ones(1)
+        return dots(answers, self.readout)

@@ -1,0 +1,112 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from reference import MINILM, weights
+from typer.testing import CliRunner
+
+from headwise import Attention, equivalent, load
+from headwise.cli import app
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Attention(**weights(4, 2, 0, outputs=3, extras=True)).save("hidden.safetensors")
+    Path("mine.py").write_text(
+        "import headwise\n"
+        "print('loading')\n"
+        "model = headwise.load('hidden.safetensors')\n"
+        "def oracle(X): return model(X)\n"
+        "def square(X): return model(X) ** 2\n"
+        "def broken(X): return 1 / 0\n"
+    )
+
+
+def run(command, status=0):
+    result = CliRunner().invoke(app, command, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def run_json(command, status=0):
+    return json.loads(run(f"{command} --json", status).stdout)
+
+
+def test_demo_needs_no_optional_library():
+    code = (
+        "import sys; sys.modules.update(torch=None, transformers=None);"
+        "from headwise.cli import main; main()"
+    )
+    done = subprocess.run([sys.executable, "-c", code, "demo"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.endswith("The models agree.\n")
+
+
+def test_json_has_the_recovery_fields():
+    data = run_json("demo --seed 1")
+    assert data["queries"] == sum(data["queries_by_stage"].values())
+    assert (data["verified"], data["equivalent"], data["method"]) == (True, True, "Isolation")
+    assert len(data["uncertainty"]) == data["model"]["heads"] == 4
+    assert {"tokens", "largest_norm", "error", "noise"} <= data.keys()
+
+
+@pytest.mark.parametrize("target", ["hidden.safetensors", "mine.py:oracle --dim 4"])
+def test_recover_then_compare(target):
+    assert run_json(f"recover {target} -o '[b]out.safetensors' --seed 0")["verified"]
+    assert equivalent(load("[b]out.safetensors"), load("hidden.safetensors"))
+    assert run_json("compare '[b]out.safetensors' hidden.safetensors")["equivalent"]
+    assert not run_json("compare '[b]out.safetensors' hidden.safetensors --tol 0", 1)["equivalent"]
+
+
+def test_the_readout_is_saved_and_used():
+    for seed in (0, 1):
+        run(f"recover hidden.safetensors --scalar --seed {seed} -o {seed}.safetensors")
+    assert load("0.safetensors").v.shape == (2, 4)
+    run("compare 0.safetensors hidden.safetensors")
+    run("compare hidden.safetensors 1.safetensors")
+    assert "different read-outs" in run("compare 0.safetensors 1.safetensors", 2).stderr
+
+
+@pytest.mark.parametrize("name", ["W", "v", "query_bias", "skip", "offset"])
+def test_compare_sees_each_parameter(name):
+    parts = weights(4, 2, 0, outputs=3, extras=True)
+    Attention(**parts | {name: parts[name] + 1e-6}).save("other.safetensors")
+    assert "differ" in run("compare other.safetensors hidden.safetensors", 1).stdout
+    run("compare other.safetensors hidden.safetensors --tol 1e-4")
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("recover mine.py:square --dim 4", 1, "not an attention layer"),
+        ("recover hidden.safetensors --max-queries 50", 1, "max_queries=50"),
+        ("recover hidden.safetensors --heads 4", 1, "heads=4"),
+        ("recover mine.py:broken --dim 4", 2, "in broken"),
+        ("recover mine.py:oracle", 2, "dim is needed"),
+        ("recover mine.py:nothing --dim 4", 2, "no callable named 'nothing'"),
+        ("recover mine.py", 2, "mine.py:oracle"),
+        ("recover absent.safetensors", 2, "No such file"),
+        ("recover hidden.safetensors --layer 1", 2, "--layer"),
+        ("recover hidden.safetensors --dtype float32", 2, "--dtype"),
+        ("recover mine.py:broken --dim 4 -o absent/out", 2, "cannot write"),
+        ("recover hidden.safetensors -o hidden.safetensors", 2, "the target itself"),
+        ("compare mine.py hidden.safetensors", 2, "not a safetensors file"),
+    ],
+)
+def test_failures(command, status, message):
+    result = run(f"{command} --json", status)
+    assert message in result.stderr
+    assert json.loads(result.stdout)["message"] in result.stderr
+
+
+def test_a_real_layer_end_to_end():
+    data = run_json(f"recover {MINILM} --layer 0 --scalar --dtype float64 --seed 0 -o layer")
+    assert data["queries"] <= 420_000
+    matched = run_json(f"compare layer {MINILM}")["matched"]
+    assert len(matched) == 12
+    assert max(match[name] for match in matched for name in ("W", "v", "query_bias")) <= 1e-9
+    run(f"compare layer {MINILM} --layer 1", 1)
