@@ -66,7 +66,13 @@ def traded_scores(parts, rng):
     parts["W"][:2] += 1e-7 * np.multiply.outer([1, -1], rng.normal(size=(8, 8)))
 
 
-@pytest.mark.parametrize("nudge", [one_entry, all_scores, bias, traded_values, traded_scores])
+def traded_sizes(parts, rng):
+    parts["W"][:2] += 1e-7 * np.multiply.outer([1, -1], parts["W"][0])
+
+
+@pytest.mark.parametrize(
+    "nudge", [one_entry, all_scores, bias, traded_values, traded_scores, traded_sizes]
+)
 @pytest.mark.parametrize("apart", [1, 1e-3])
 @pytest.mark.parametrize("seed", range(4))
 def test_uncertainty_covers_a_planted_error(nudge, apart, seed):
@@ -75,11 +81,11 @@ def test_uncertainty_covers_a_planted_error(nudge, apart, seed):
     parts["W"][1] = parts["W"][0] + apart * parts["W"][1]
     parts["v"][1] = parts["v"][0]
     truth, target = Attention(**parts), oracle(parts)
-    nudge(parts, np.random.default_rng(seed))
+    nudge(parts, np.random.default_rng(seed + 100))
     result = verify(Attention(**parts), target, rng=seed)
     assert_promises(result, truth)
     worst = max(compare(result.model, truth).matched, key=lambda match: match.error)
-    assert result.uncertainty[worst.a] < 30 * worst.error
+    assert result.uncertainty[worst.a] < 30 * worst.error / apart
 
 
 def test_a_model_of_another_shape():

@@ -52,7 +52,8 @@ def uncertainty(
                 # three can cancel.
                 estimate /= closest**3
             else:
-                estimate = max(estimate, _aimed(head, layer, aims, gateway))
+                # Near twins can still trade the size of their scores, which moves no boundary.
+                estimate = max(estimate / closest, _aimed(head, layer, aims, gateway))
         result.append(SAFETY * estimate)
     return np.array(result)
 

@@ -51,7 +51,7 @@ def report_comparison(
 ) -> None:
     """Add a comparison to the report, judged by limits for each match, lone head and the rest."""
     pairs = list(zip(found.matched, heads, strict=True))
-    same = (
+    same = bool(
         all(match.error <= limit for match, limit in pairs)
         and all(head.effect <= effect for head in found.unmatched)
         and max(found.skip, found.offset) <= linear

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from headwise.arguments import Claims
-from headwise.arrays import Array, lengths, orthonormal
+from headwise.arrays import Array, orthonormal
 from headwise.errors import RecoveryError
 from headwise.learners.isolation.jumps import find_jumps
 from headwise.learners.isolation.keys import rough_keys
 from headwise.learners.isolation.pairs import Pairs
-from headwise.learners.isolation.scores import measure_head
+from headwise.learners.isolation.scores import measure_heads
 from headwise.learners.isolation.values import find_values
 from headwise.learners.polish import polish, polish_queries
 from headwise.models.layer import Head, Layer, Matrix
@@ -64,12 +64,7 @@ class Isolator:
             heads.append(_constant_key(np.zeros(d), uniform))
         _refuse(self.claims.against_heads(len(heads)))
 
-        # Weakest first: a weak head is costly to saturate, but once known it can be subtracted.
-        for done, h in enumerate(np.argsort(lengths(keys)), 1):
-            before, others = self.gateway.queries, heads[:h] + heads[h + 1 :]
-            heads[h] = measure_head(g, keys[h], values[h], others, self._on_rank, rng)
-            self.gateway.expect((self.gateway.queries - before) * (len(keys) - done))
-
+        measure_heads(g, heads, self._on_rank, rng)
         skip = self.linear - sum(head.v.dense() for head in heads)
         layer = Layer(tuple(heads), skip, self.findings.offset)
         self.gateway.expect(polish_queries(layer))

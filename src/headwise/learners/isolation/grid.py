@@ -12,7 +12,8 @@ from headwise.models.layer import Head
 
 class Grid:
     def __init__(self, g: Pairs, rows: Array, value: Array, others: Sequence[Head]) -> None:
-        self.g, self.rows, self.own = g, rows, rows @ value
+        self.g, self.rows, self.value, self.heads = g, rows, value, others
+        self.own = rows @ value
         self.alone, self.alone_slopes = g.alone(g.q), g.basis @ g.linear
         # For each other head: its score at q, that score's slope along each b_j, and its value.
         self.others = [

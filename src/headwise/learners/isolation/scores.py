@@ -10,13 +10,13 @@ from headwise.arrays import Array, lengths, norm, rms, unit
 from headwise.errors import Setback
 from headwise.learners.isolation.anchors import LEAN, anchor_rows
 from headwise.learners.isolation.grid import Grid
-from headwise.learners.isolation.pairs import ROUNDS, Pairs, score, share, slopes
+from headwise.learners.isolation.pairs import ROUNDS, SOFT, Pairs, score, share, slopes
 from headwise.learners.isolation.skeleton import read_matrix
 from headwise.models.layer import Head, Matrix
 
 PILOT = 8  # pairs of a row and a step that set the steps' length and show the noise
 SPREAD = 0.8  # the RMS change of score that steps aim for
-SMALL = 12  # up to this dimension steps are too confined for a second reading to gain much
+SMALL = 12  # up to this dimension, the polish mends what extra readings would
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,20 @@ class Steps:
     noise: float  # in a score read with it
 
 
-def measure_head(
+def measure_heads(
+    g: Pairs, heads: list[Head], on_rank: Callable[[int], None], rng: np.random.Generator
+) -> None:
+    """Give each head its W. They come with a rough key at g.q in the place of the bias."""
+    # Weakest first: a weak head is costly to saturate, but once known it can be subtracted.
+    order = [h for h in np.argsort([head.strength for head in heads]) if heads[h].strength]
+    start = g.gateway.queries
+    for done, h in enumerate(order, 1):
+        others = heads[:h] + heads[h + 1 :]
+        heads[h] = _measure(g, heads[h].bias, heads[h].v.dense(), others, on_rank, rng)
+        g.gateway.expect((g.gateway.queries - start) * (len(order) - done) // done)
+
+
+def _measure(
     g: Pairs,
     key: Array,
     value: Array,
@@ -87,15 +100,34 @@ def _centre(
 
 
 def _pilot(grid: Grid, start: Array, keys: Array, rng: np.random.Generator) -> Steps:
-    # A step as long as q moves another head's score by about |u||k|/√d.
+    # A step as long as q moves another head's score by about |u||k|/√d, or at low rank by the
+    # whole score.
     margin = np.abs(unit(keys) @ unit(grid.rows[0])).min(initial=1)
-    longest = norm(grid.g.q) * min(1, margin * np.sqrt(len(start)) / 16)
+    longest = norm(grid.g.q) * min(1 / 4, margin * np.sqrt(len(start)) / 16)
     i, j = (np.resize(rng.permutation(len(start)), PILOT) for _ in "ij")
     moved = slopes(lambda which, part: grid.read(i[which], j[which], longest * part), start[i])
     size = longest * SPREAD / max(rms(moved), SPREAD)
+    if len(start) > SMALL and (safe := _leak_free(grid, size)) < size:
+        longest = size = safe
     # The score is linear in the step, so opposite steps cancel but for the noise.
     noise = rms(grid.read(i, j, size) + grid.read(i, j, -size) - 2 * start[i]) / np.sqrt(3)
     return Steps(longest, size, max(noise, grid.g.findings.precision))
+
+
+def _leak_free(grid: Grid, size: float) -> float:
+    """The step, shortened until no head whose W is still unknown leaves saturation on it.
+
+    The score is linear in u, and such a head would show first on a shorter copy of the anchor.
+    """
+    both = Grid(grid.g, np.outer([1, 0.6], grid.rows[0]), grid.value, grid.heads)
+    every = np.arange(len(grid.rows))
+    for _ in range(ROUNDS):
+        full, short = both.read(np.arange(2)[:, None], every, size)
+        defect = np.abs(expit(short) - expit(0.6 * full))[np.abs(full) < SOFT]
+        if len(defect) and defect.max() <= 50 * (np.median(defect) + grid.g.findings.precision):
+            break
+        size /= 3
+    return size
 
 
 def _sharpen(
