@@ -41,7 +41,7 @@ class Meter:
         answers = self._oracle(X)
         self.inside += time.perf_counter() - start
         self.queries += len(X)
-        self.tokens += X.shape[0] * X.shape[1]
+        self.tokens += len(X) * len(X[0])
         return answers
 
     def elapsed(self):

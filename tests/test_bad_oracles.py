@@ -45,7 +45,7 @@ def with_weights(weigh):
         (lambda x: x @ PARTS["W"][0] @ x[-1], r"shape \(12, 3, 4\).*batch and not one sequence"),
         (lambda X: target(X)[:-1], r"shape \(11,\); expected \(12,\)"),
         (lambda X: X, r"shape \(12, 3, 4\); expected \(12,\) or \(12, k\).*every position"),
-        (lambda X: X[..., 0], r"shape \(1, 1\); expected \(1, 3\).*every position"),
+        (lambda X: X[..., 0], r"shape \(1, 1\); expected \(1,\).*every position"),
         (lambda X: None, "NoneType"),
         (lambda X: (X[:, -1], X), "tuple"),
         (lambda X: target(X) > 0, "bool"),
@@ -63,10 +63,15 @@ def test_dropout(dropout):
     refused(lambda X: run(X)[:, -1, 0], OracleError, "Dropout")
 
 
-@pytest.mark.parametrize("batch_size", [None, 2, 3, 7])  # the first queries have length 3
+def test_dropout_beside_a_large_skip():
+    run = self_attention(multihead(4, 2, dropout=0.1, batch_first=True))
+    refused(lambda X: run(X)[:, -1] + 10 * torch.tensor(X[:, -1]), OracleError, "Dropout")
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 2, 3, 7])  # the first have length 3
 def test_rows_that_mix(batch_size):
     run = self_attention(multihead(4, 2))
-    refused(lambda X: run(X)[:, -1, 0], OracleError, "batch_first", batch_size=batch_size)
+    refused(lambda X: run(X)[:, -1, 0], OracleError, "batch_first", 300, batch_size=batch_size)
 
 
 def test_rows_that_mix_faintly():

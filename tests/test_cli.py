@@ -4,11 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from commands import run, run_json
 from reference import MINILM, weights
-from typer.testing import CliRunner
 
 from headwise import Attention, equivalent, load
-from headwise.cli import app
 
 
 @pytest.fixture(autouse=True)
@@ -21,19 +20,10 @@ def folder(tmp_path, monkeypatch):
         "print('loading')\n"
         "model = headwise.load('hidden.safetensors')\n"
         "def oracle(X): return model(X)\n"
+        "def short(X): return model(X).astype('float32')\n"
         "def square(X): return model(X) ** 2\n"
         "def broken(X): return 1 / 0\n"
     )
-
-
-def run(command, status=0):
-    result = CliRunner().invoke(app, command, catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def run_json(command, status=0):
-    return json.loads(run(f"{command} --json", status).stdout)
 
 
 def test_demo_needs_no_optional_library():
@@ -60,6 +50,14 @@ def test_recover_then_compare(target):
     assert equivalent(load("[b]out.safetensors"), load("hidden.safetensors"))
     assert run_json("compare '[b]out.safetensors' hidden.safetensors")["equivalent"]
     assert not run_json("compare '[b]out.safetensors' hidden.safetensors --tol 0", 1)["equivalent"]
+
+
+def test_compare_allows_twins_that_the_recovery_merged():
+    parts = weights(6, 2, 0)
+    parts["W"][1] = parts["W"][0] + 1e-9 * parts["W"][1]
+    Attention(**parts).save("hidden.safetensors")
+    assert run_json("recover mine.py:short --dim 6 --seed 0 -o out")["model"]["heads"] == 1
+    run("compare out hidden.safetensors")
 
 
 def test_the_readout_is_saved_and_used():
@@ -93,7 +91,7 @@ def test_compare_sees_each_parameter(name):
         ("recover hidden.safetensors --layer 1", 2, "--layer"),
         ("recover hidden.safetensors --dtype float32", 2, "--dtype"),
         ("recover mine.py:broken --dim 4 -o absent/out", 2, "cannot write"),
-        ("recover hidden.safetensors -o hidden.safetensors", 2, "the target itself"),
+        ("recover hidden.safetensors -o hidden.safetensors", 2, "is an input"),
         ("compare mine.py hidden.safetensors", 2, "not a safetensors file"),
     ],
 )
@@ -101,6 +99,13 @@ def test_failures(command, status, message):
     result = run(f"{command} --json", status)
     assert message in result.stderr
     assert json.loads(result.stdout)["message"] in result.stderr
+
+
+def test_reproduce():
+    data = run_json("reproduce")
+    assert all(row["successes"] == row["runs"] for row in data["exact"])
+    assert all(row["isolation"]["successes"] == 5 for row in data["binary64"])
+    assert [row["standard"]["successes"] for row in data["binary64"]][2:] == [0, 0]
 
 
 def test_a_real_layer_end_to_end():

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 from decimal import Decimal
 from fractions import Fraction
 
@@ -115,6 +116,7 @@ def test_precision_is_measured_and_not_read_from_the_dtype():
     [
         lambda y: y[:, None],
         lambda y: y.tolist(),
+        lambda y: y.squeeze(),
         lambda y: list(torch.tensor(y)),
         lambda y: torch.tensor(y, requires_grad=True),
         lambda y: y.astype(np.longdouble),
@@ -195,6 +197,14 @@ def test_bad_arguments_raise_before_the_first_query(bad):
     with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
         recover(counted, **{"dim": 3} | bad)
     assert counted.queries == 0
+
+
+def test_the_budget_error_estimates_the_whole_run():
+    hidden = Attention.random(16, 4, rng=0)
+    with pytest.raises(BudgetExceeded) as caught:
+        recover(hidden, rng=0, max_queries=600)
+    estimate = int(re.search(r"roughly (\d+)", str(caught.value))[1])
+    assert estimate == pytest.approx(recover(hidden, rng=0).queries, rel=0.2)
 
 
 def test_progress(capsys):

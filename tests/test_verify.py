@@ -88,6 +88,17 @@ def test_uncertainty_covers_a_planted_error(nudge, apart, seed):
     assert result.uncertainty[worst.a] < 30 * worst.error / apart
 
 
+@pytest.mark.parametrize("strong", ["W", "query_bias"])
+@pytest.mark.parametrize("seed", range(20))
+def test_uncertainty_covers_the_size_of_a_strong_heads_scores(strong, seed):
+    parts = weights(8, 2, seed, extras=True)
+    parts[strong][0] *= 100
+    truth, target = Attention(**parts), oracle(parts)
+    for name in ("W", "query_bias"):
+        parts[name][0] *= 1 + 1e-8
+    assert_promises(verify(Attention(**parts), target, rng=seed + 100), truth)
+
+
 def test_a_model_of_another_shape():
     with pytest.raises(OracleError, match="2 outputs, and the model 1"):
         verify(Attention.random(3, 2), oracle(weights(3, 2, 0, outputs=2)))

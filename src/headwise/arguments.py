@@ -6,7 +6,9 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from headwise.arrays import Array, real_array
+from headwise.arrays import Array, floats, from_tensors
+from headwise.errors import RecoveryError
+from headwise.precision import MAX_DIGITS, balls
 
 Seed = int | np.random.SeedSequence | np.random.Generator | None
 
@@ -31,6 +33,42 @@ def tolerance(value: object) -> float:
     return float(value)
 
 
+def whole_digits(value: object) -> int:
+    if (digits := whole("digits", value, 1)) > MAX_DIGITS:
+        raise ValueError(f"digits must be at most {MAX_DIGITS}, not {digits}")
+    return digits
+
+
+def step_size(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"t must be a number, not {value!r}")
+    if not 1e-250 < abs(float(value)) < 1e250:
+        raise ValueError(f"t must be finite and not zero, not {value}")
+    return float(value)
+
+
+def real_array(name: str, value: object, long: bool = False) -> Array:
+    """A finite float64 copy of a user's array. With `long`, long numbers are kept, as balls."""
+    try:
+        array = np.asarray(from_tensors(value))
+        numbers = balls(array) if array.dtype == object else array
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers") from error
+    if array.dtype.kind not in "fiuO":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    rounded = np.array(floats(numbers), dtype=np.float64, order="C")
+    if not np.isfinite(rounded).all():
+        raise ValueError(f"{name} holds NaN or infinity")
+    return numbers if long and array.dtype == object else rounded
+
+
+def tokens(value: object, dim: int, long: bool = False) -> Array:
+    X = real_array("X", value, long)
+    if X.ndim != 3 or X.shape[1] == 0 or X.shape[2] != dim:
+        raise ValueError(f"X must have shape (batch, n, {dim}), n ≥ 1, not {X.shape}")
+    return X
+
+
 def readout_vector(value: object, outputs: int) -> Array | None:
     vector = None if value is None else real_array("readout", value)
     if vector is not None and vector.shape != (outputs,):
@@ -52,26 +90,22 @@ class Claims:
         if self.heads is not None and self.max_heads is not None and self.heads > self.max_heads:
             raise ValueError(f"heads={self.heads} is more than max_heads={self.max_heads}")
 
-    def against_heads(self, found: int) -> str | None:
-        """How a count of `found` heads contradicts the claims, if it does."""
+    def require_heads(self, found: int) -> None:
         if self.heads is not None and found != self.heads:
-            return (
+            raise RecoveryError(
                 f"The answers show {found} distinct heads, but heads={self.heads}. Equal heads "
                 "count as one, and a head with no effect as none. Leave `heads` out to have "
                 "the count found."
             )
         if self.max_heads is not None and found > self.max_heads:
-            return (
+            raise RecoveryError(
                 f"The answers show {found} heads, but max_heads={self.max_heads}. "
                 "Raise `max_heads` or leave it out."
             )
-        return None
 
-    def against_rank(self, found: int) -> str | None:
-        """How a head of rank `found` or more contradicts the claims, if it does."""
-        if self.rank is not None and found > self.rank:
-            return (
-                f"A head's W has rank {found} or more, but rank={self.rank}. "
+    def require_rank(self, at_least: int) -> None:
+        if self.rank is not None and at_least > self.rank:
+            raise RecoveryError(
+                f"A head's W has rank {at_least} or more, but rank={self.rank}. "
                 "Raise `rank`, or leave it out to have each head's rank found."
             )
-        return None

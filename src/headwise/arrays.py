@@ -12,8 +12,30 @@ EPSILON = 2.0**-53  # float64's rounding: no answer is taken to be better than t
 
 def norm(x: Array) -> float:
     """The Frobenius norm, safe from overflow and underflow in the squares."""
+    x = floats(x)
     largest = float(np.abs(x).max(initial=0))
     return largest * float(np.linalg.norm(x / largest)) if largest else 0.0
+
+
+def floats(x: Array) -> Array:
+    """Long numbers rounded to float64. One too small for it is kept from becoming zero."""
+    if x.dtype != object:
+        return x
+    rounded = x.astype(np.float64)
+    lost = rounded == 0
+    rounded[lost] = [5e-324 * bool(number > 0 or number < 0) for number in x[lost]]
+    return rounded
+
+
+def dyadic(x: Array, size: float, bits: int) -> Array:
+    """x rounded to multiples of a power of two, about `bits` bits below `size`."""
+    exponent = int(np.frexp(size)[1]) - bits
+    return np.asarray(np.ldexp(np.round(np.ldexp(x, -exponent)), exponent))
+
+
+def norms(x: Array) -> Array:
+    """`lengths`, more slowly, for numbers whose squares may underflow."""
+    return np.asarray(np.hypot.reduce(x, axis=-1, initial=0))
 
 
 def lengths(x: Array) -> Array:
@@ -45,19 +67,6 @@ def relative(error: float, size: float) -> float:
 def orthonormal(count: int, dim: int, rng: np.random.Generator) -> Array:
     """`count` random orthonormal rows."""
     return np.linalg.qr(rng.standard_normal((dim, count)))[0].T
-
-
-def real_array(name: str, value: object) -> Array:
-    """A finite float64 copy of a user's array, or an error that names it."""
-    try:
-        array = np.asarray(from_tensors(value))
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array of numbers") from error
-    if array.dtype.kind not in "fiu":
-        raise TypeError(f"{name} must hold floats or integers, not {array.dtype}")
-    if not np.isfinite(array).all():
-        raise ValueError(f"{name} holds NaN or infinity")
-    return np.array(array, dtype=np.float64, order="C")
 
 
 def from_tensors(value: Any) -> Any:

@@ -1,21 +1,24 @@
 """Probe, learn, check."""
 
 from dataclasses import replace
-from statistics import mode
 
 import numpy as np
 
 from headwise.arguments import Claims, Seed, tolerance
 from headwise.checking.check import check
 from headwise.errors import OracleError, RecoveryError, Setback
+from headwise.failures import Failures
+from headwise.learners.interpolation import AMPLE, Interpolation, Interpolator
 from headwise.learners.isolation import Isolation, Isolator
 from headwise.models.attention import Attention, unwrap, wrap
 from headwise.oracle.gateway import Gateway, Oracle
 from headwise.oracle.probe import Findings, probe
+from headwise.precision import FLOAT_DIGITS
 from headwise.progress import Reporter, reporter
 from headwise.result import Recovery, ranks
 
-ATTEMPTS = 18  # most setbacks come early, and cost few queries
+Method = Isolation | Interpolation
+
 CHECKS = 3  # a model that fails the check has cost a whole run
 
 
@@ -28,7 +31,7 @@ def recover(
     rank: int | None = None,
     max_length: int | None = None,
     tol: float | None = None,
-    method: Isolation | None = None,
+    method: Method | None = None,
     max_queries: int | None = None,
     batch_size: int | None = None,
     rng: Seed = None,
@@ -44,7 +47,7 @@ def recover(
             None is needed. A layer that contradicts one is refused.
         max_length: the longest sequence to send, at least 3.
         tol: the largest `.error` to accept. None: the cube root of the noise, at most 0.1.
-        method: the learner. None chooses one.
+        method: the learner. None chooses from the measured precision.
         max_queries: a limit on the sequences asked, which is never passed.
         batch_size: the most sequences in one call. None: about 2 MB of them.
         rng: a seed or a NumPy generator.
@@ -60,11 +63,11 @@ def recover(
     """
     claims, generator = Claims(heads, max_heads, rank), np.random.default_rng(rng)
     tol = None if tol is None else tolerance(tol)
-    if method is not None and not isinstance(method, Isolation):
-        raise TypeError(f"method must be None or headwise.Isolation(), not {method!r}")
+    if method is not None and not isinstance(method, Method):
+        raise TypeError(f"method must be None, Isolation() or Interpolation(), not {method!r}")
     with reporter(progress) as report:
         gateway = Gateway(oracle, dim, max_length, max_queries, batch_size, report)
-        return _search(gateway, probe(gateway, generator), claims, tol, generator)
+        return _search(method, gateway, claims, tol, generator)
 
 
 def verify(
@@ -102,40 +105,65 @@ def verify(
 
 
 def _search(
+    method: Method | None,
     gateway: Gateway,
-    findings: Findings,
     claims: Claims,
     tol: float | None,
     rng: np.random.Generator,
 ) -> Recovery:
-    gateway.stage = "learn"
-    learner = Isolator(gateway, findings, claims, rng)
-    failed: list[tuple[Recovery, str]] = []
-    setbacks: list[str] = []
+    """Try each suitable method until a model passes the check."""
+    findings = probe(gateway, rng)
+    methods: list[Method] = [Isolation()] if method is None else [method]
+    if method is None and findings.digits >= AMPLE and gateway.outputs == 1:
+        methods.insert(0, Interpolation())
+    failures = Failures()
     try:
-        for number in range(ATTEMPTS):
-            gateway.stage = "learn"
+        for choice in methods:
             try:
-                model = wrap(learner.attempt(number))
-                result, objection = _checked(model, Isolation(), gateway, findings, tol, rng)
+                learner: Interpolator | Isolator = (
+                    Interpolator(choice, gateway, findings, claims, rng)
+                    if isinstance(choice, Interpolation)
+                    else Isolator(gateway, findings, claims, rng)
+                )
             except Setback as setback:
-                setbacks.append(str(setback))
+                failures.setbacks.append(str(setback))
                 continue
-            if not objection:
-                return _as_claimed(result, claims)
-            failed.append((result, objection))
-            if len(failed) == CHECKS:
-                break
-        raise RecoveryError(_failure(failed, setbacks, gateway.queries))
+            failures.advice = learner.advice
+            if result := _attempts(learner, gateway, tol, failures, rng):
+                _require_sequences(result, gateway, claims)
+                return as_claimed(result, claims)
+        raise failures.error(gateway.queries)
     except RecoveryError as error:
-        if failed and error.partial is None:
-            error.partial = min((result for result, _ in failed), key=lambda result: result.error)
+        error.partial = error.partial or failures.best()
         raise
+
+
+def _attempts(
+    learner: Interpolator | Isolator,
+    gateway: Gateway,
+    tol: float | None,
+    failures: Failures,
+    rng: np.random.Generator,
+) -> Recovery | None:
+    for number in range(learner.attempts):
+        gateway.stage = "learn"
+        try:
+            model = wrap(learner.attempt(number))
+            result, objection = _checked(model, learner.method, gateway, learner.findings, tol, rng)
+        except Setback as setback:
+            failures.setbacks.append(str(setback))
+            continue
+        if not objection:
+            return result
+        failures.rejected.append((result, objection))
+        if len(failures.rejected) >= CHECKS:
+            break
+    return None
 
 
 def _checked(
     model: Attention,
-    method: Isolation | None,
+    method: Method | None,
     gateway: Gateway,
     findings: Findings,
     tol: float | None,
@@ -143,6 +171,7 @@ def _checked(
 ) -> tuple[Recovery, str | None]:
     gateway.stage = "check"
     model = model.canonical()
+    findings = findings.limited_to(model.digits or FLOAT_DIGITS)
     verdict = check(unwrap(model), gateway, findings, tol, rng)
     result = Recovery(
         model=model,
@@ -159,22 +188,22 @@ def _checked(
     return result, verdict.objection
 
 
-def _as_claimed(result: Recovery, claims: Claims) -> Recovery:
-    if contradiction := claims.against_rank(max(ranks(result), default=0)):
-        raise RecoveryError(contradiction, replace(result, verified=False))
-    return result
-
-
-def _failure(failed: list[tuple[Recovery, str]], setbacks: list[str], queries: int) -> str:
-    if failed:
-        objection = min(failed, key=lambda pair: pair[0].error)[1]
-        return (
-            f"No model passed the check, in {queries:,} queries: {objection}. The oracle may be "
-            "too noisy or not quite attention. Give it more precision, or raise `tol`; "
-            "`.partial` on this error holds the best model."
+def _require_sequences(result: Recovery, gateway: Gateway, claims: Claims) -> None:
+    """With one row a call, a layer that takes the batch for the sequence looks like no heads."""
+    if not result.model.heads and gateway.batch_size(1) == 1 and claims.heads is None:
+        raise OracleError(
+            "The oracle ignores all but the last token. With batch_size=1, so does an "
+            "nn.MultiheadAttention without `batch_first=True`; headwise.from_torch sees to that. "
+            "If the layer really has no heads, pass heads=0."
         )
-    return (
-        f"No model was found in {len(setbacks)} attempts and {queries:,} queries: "
-        f"{mode(setbacks)}. The oracle may not be softmax attention, may limit its inputs, or may "
-        "have heads that this precision cannot part. Use float64 if you can."
-    )
+
+
+def as_claimed(result: Recovery, claims: Claims) -> Recovery:
+    try:
+        claims.require_heads(result.model.heads)
+        if claims.rank is not None:
+            claims.require_rank(max(ranks(result), default=0))
+    except RecoveryError as error:
+        error.partial = replace(result, verified=False)
+        raise
+    return result

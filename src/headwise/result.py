@@ -33,6 +33,6 @@ class Recovery:
 def ranks(result: Recovery) -> list[int]:
     """For each head, how many singular values of W stand clear of its uncertainty."""
     return [
-        int((head.W.singular_values() > 10 * uncertainty * head.strength).sum())
+        int((head.W.singular_values() > 10 * max(uncertainty, 1e-15) * head.strength).sum())
         for head, uncertainty in zip(unwrap(result.model).heads, result.uncertainty, strict=True)
     ]

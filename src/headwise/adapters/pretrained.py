@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
@@ -43,6 +44,9 @@ def attention_module(name_or_folder: str | os.PathLike[str], layer: int) -> torc
     from transformers import AutoConfig, AutoModel
 
     name, layer = os.fspath(name_or_folder), whole("layer", layer, 0)
+    looks_local = isinstance(name_or_folder, os.PathLike) or name.startswith((".", "/", "~"))
+    if (looks_local or name.count("/") > 1) and not Path(name).is_dir():
+        raise FileNotFoundError(f"there is no folder {name}")
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     if config.model_type not in PLACES:
         raise ValueError(

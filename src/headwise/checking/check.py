@@ -1,15 +1,18 @@
 """A model's output error on fresh queries, and whether it may be called right."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, norm, relative
+from headwise.arrays import EPSILON, Array, floats, norm, relative
 from headwise.checking.uncertainty import AIMED_QUERIES, Sample, uncertainty
 from headwise.models.layer import Layer
+from headwise.models.precise import PreciseOracle
 from headwise.models.response import soft_inputs
 from headwise.oracle.gateway import Gateway
 from headwise.oracle.probe import Findings
+from headwise.precision import working
 
 LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
 PLAIN = 8  # queries at each length and scale
@@ -29,20 +32,48 @@ def check(
 ) -> Verdict:
     lengths = [min(n, gateway.max_length or n) for n in LENGTHS]
     scales = (1, findings.scale, 8 * findings.scale)
+    heads = layer.rounded.heads
     # The plain groups owe nothing to the model, so they also meet heads that it lacks.
     groups = [[s * rng.standard_normal((PLAIN, n, layer.dim)) for n in lengths] for s in scales]
-    groups += [[soft_inputs(head, SOFT, n, 2.0, rng) for n in lengths] for head in layer.heads]
-    gateway.expect(sum(len(X) for g in groups for X in g) + AIMED_QUERIES * len(layer.heads))
+    groups += [[soft_inputs(head, SOFT, n, 2.0, rng) for n in lengths] for head in heads]
+    gateway.expect(sum(len(X) for g in groups for X in g) + AIMED_QUERIES * len(heads))
 
-    samples, error = [], EPSILON
-    for number, group in enumerate(groups):
-        answers = [gateway.ask(X, extreme=number > 0) for X in group]
-        fresh = [Sample(X, y - layer(X)) for X, y in zip(group, answers, strict=True)]
-        missed = norm(np.concatenate([sample.residual for sample in fresh]))
-        error = max(error, relative(missed, norm(np.concatenate(answers))))
-        samples += fresh
-    spread = uncertainty(layer, samples, gateway, findings, rng)
+    ask, sample = gateway.ask if layer.digits is None else gateway.ask_balls, sampler(layer)
+    samples = [[sample(X, ask(X, extreme=n > 0)) for X in group] for n, group in enumerate(groups)]
+    return judge(layer, samples, findings, tol, lambda X: sample(X, ask(X, extreme=True)), rng)
 
+
+def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
+    """Sets answers against the model's. Residuals are small, so floats hold them well enough."""
+    digits = layer.digits
+    if digits is None:
+        return lambda X, answers: Sample(X, floats(answers), floats(answers) - layer(X))
+    precise = PreciseOracle(layer, digits, scalar=False)
+
+    def sample(X: Array, answers: Array) -> Sample:
+        predicted = precise.balls(X)
+        with working(digits):
+            return Sample(X, floats(answers), floats(answers - predicted))
+
+    return sample
+
+
+def judge(
+    layer: Layer,
+    groups: list[list[Sample]],
+    findings: Findings,
+    tol: float | None,
+    follow_up: Callable[[Array], Sample] | None,
+    rng: np.random.Generator,
+) -> Verdict:
+    """The verdict on groups of fresh samples. `follow_up` asks more, if that can be done."""
+
+    def group_error(group: list[Sample]) -> float:
+        missed = norm(np.concatenate([sample.residual for sample in group]))
+        return relative(missed, norm(np.concatenate([sample.answers for sample in group])))
+
+    error = float(np.max([*map(group_error, groups), min(EPSILON, findings.noise)]))
+    spread = uncertainty(layer, [s for group in groups for s in group], findings, follow_up, rng)
     limit = min(findings.noise ** (1 / 3), 0.1) if tol is None else tol
     objection = None
     if not error <= limit:

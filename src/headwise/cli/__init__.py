@@ -4,7 +4,9 @@ import typer
 
 from headwise.cli.compare import compare
 from headwise.cli.demo import demo
+from headwise.cli.offline import plan, solve
 from headwise.cli.recover import recover
+from headwise.cli.reproduce import reproduce
 
 app = typer.Typer(
     help="Recover the heads of an attention layer from its outputs on chosen inputs.",
@@ -12,7 +14,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (demo, recover, compare):
+for command in (demo, recover, compare, plan, solve, reproduce):
     app.command()(command)
 
 

@@ -33,17 +33,20 @@ def compare(
     with reporting(as_json) as report:
         tol = None if tol is None else tolerance(tol)
         first, second = _open_both(a, b, layer)
-        found = comparison.compare(_through_readout(first, second), _through_readout(second, first))
+        models = _through_readout(first, second), _through_readout(second, first)
         heads_a, error_a = _uncertainty(first)
         heads_b, error_b = _uncertainty(second)
 
         def limit(uncertainty: float) -> float:
             return (PROMISE * uncertainty or EXACT) if tol is None else tol
 
-        limits = [limit(heads_a[match.a] + heads_b[match.b]) for match in found.matched]
         # The skip is what the values leave unexplained, so it is as uncertain as they are.
-        linear = limit(max([error_a + error_b, *heads_a, *heads_b]))
-        report_comparison(report, found, limits, limit(error_a + error_b), linear)
+        widest = limit(max([error_a + error_b, *heads_a, *heads_b]))
+        found = comparison.compare(*models)
+        if found.unmatched:  # a recovery may merge heads that it cannot tell apart
+            found = comparison.compare(*models, widest)
+        limits = [limit(heads_a[match.a] + heads_b[match.b]) for match in found.matched]
+        report_comparison(report, found, limits, limit(error_a + error_b), widest)
 
 
 def report_comparison(
@@ -89,7 +92,7 @@ def _through_readout(stored: Stored, other: Stored) -> Attention:
     if readout is not None and own is not None and own != readout:
         raise ValueError("the two models were recovered through different read-outs (see --seed)")
     if readout is not None and own is None and len(readout) == stored.layer.outputs:
-        return wrap(stored.layer.projected(np.array(readout)[:, None]))
+        return wrap(stored.layer.rounded.projected(np.array(readout)[:, None]))
     return wrap(stored.layer)
 
 

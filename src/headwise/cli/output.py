@@ -16,9 +16,11 @@ import typer
 from headwise.arrays import norm
 from headwise.errors import HeadwiseError, OracleError, RecoveryError
 from headwise.models.attention import unwrap
+from headwise.models.files import Stored, write
 from headwise.result import Recovery, ranks
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Save the model here.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Make the run repeatable.")]
 
 
@@ -48,6 +50,14 @@ class Report:
             ["head", "rank", "|W|", "|query bias|", "|v|", "uncertainty"],
             [[h, r, x.W.norm, norm(x.bias), x.v.norm, u] for h, (x, r, u) in enumerate(heads)],
         )
+
+    def save(self, result: Recovery, path: Path, **notes: object) -> None:
+        layer = unwrap(result.model)
+        write(
+            path, Stored(layer, layer.outputs == 1, {"recovery": recovery_fields(result), **notes})
+        )
+        self.data["output"] = str(path)
+        self.lines.append(f"Saved to {path}")
 
 
 def recovery_fields(result: Recovery) -> dict[str, Any]:
@@ -81,8 +91,10 @@ def reporting(as_json: bool) -> Iterator[Report]:
     raise typer.Exit(report.status)
 
 
-def require_writable(path: Path) -> None:
+def require_writable(path: Path, *inputs: Path) -> None:
     """Fail now, and not after the queries are spent."""
+    if path.resolve() in map(Path.resolve, inputs):
+        raise ValueError(f"{path} is an input to this command; save the result elsewhere")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a file to write")
     try:

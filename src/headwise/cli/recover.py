@@ -1,22 +1,19 @@
 """`headwise recover`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from headwise import recovery
-from headwise.cli.output import AsJson, Seed, reporting, require_writable
+from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
 from headwise.cli.targets import Projection, file_of, is_pretrained, open_target
-from headwise.models.attention import unwrap
-from headwise.models.files import Stored, write
 
 
 def recover(
     target: Annotated[
         str, Argument(help="A Hugging Face name or folder, a saved model, or file.py:name.")
     ],
-    output: Annotated[Path | None, Option("--output", "-o", help="Save the model here.")] = None,
+    output: Output = None,
     layer: Annotated[int | None, Option(help="The pretrained model's layer; 0 if unset.")] = None,
     dim: Annotated[int | None, Option(help="The tokens' dimension, for file.py:name.")] = None,
     scalar: Annotated[
@@ -36,9 +33,7 @@ def recover(
     """Recover a layer from its outputs alone, and check it on fresh queries."""
     with reporting(as_json) as report:
         if output is not None:
-            require_writable(output)
-            if output.resolve() == file_of(target):
-                raise ValueError(f"{output} is the target itself; save the result elsewhere")
+            require_writable(output, file_of(target))
         oracle = open_target(target, layer, dtype)
         projection = Projection(oracle, seed or 0)
         result = recovery.recover(
@@ -55,12 +50,6 @@ def recover(
         )
         report.recovery(result)
         if output is not None:
-            notes = {
-                "recovery": dict(report.data),
-                "layer": (layer or 0) if is_pretrained(target) else None,
-                "readout": None if projection.readout is None else projection.readout.tolist(),
-            }
-            found = unwrap(result.model)
-            write(output, Stored(found, found.outputs == 1, notes))
-            report.data["output"] = str(output)
-            report.lines.append(f"Saved to {output}")
+            readout = None if projection.readout is None else projection.readout.tolist()
+            number = (layer or 0) if is_pretrained(target) else None
+            report.save(result, output, layer=number, readout=readout)

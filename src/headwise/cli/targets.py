@@ -8,7 +8,7 @@ import numpy as np
 
 from headwise.adapters.pretrained import from_pretrained
 from headwise.adapters.torch import from_torch
-from headwise.arrays import Array, dots, unit
+from headwise.arrays import Array, dots, floats, unit
 from headwise.errors import OracleError
 from headwise.models.attention import load
 from headwise.oracle.answers import read_answers
@@ -65,7 +65,7 @@ class Projection:
 
     def __call__(self, X: Array) -> Array:
         known = None if self.readout is None else len(self.readout)
-        answers = read_answers(self._oracle(X), X.shape, known)
+        answers = floats(read_answers(self._oracle(X), X.shape, known))
         if self.readout is None:
             drawn = unit(np.random.default_rng([self._seed, 1]).standard_normal(answers[0].size))
             self.readout = drawn if len(drawn) > 1 else np.ones(1)

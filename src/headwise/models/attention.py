@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
+from mpmath import mp
 from numpy.typing import ArrayLike
 
-from headwise.arguments import Seed, optional_whole, tolerance, whole
-from headwise.arrays import Array, real_array
+from headwise.arguments import (
+    Seed,
+    optional_whole,
+    real_array,
+    tokens,
+    tolerance,
+    whole,
+    whole_digits,
+)
+from headwise.arrays import Array, dyadic
 from headwise.models.canonical import canonical
 from headwise.models.files import Stored, read, write
 from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.precise import PreciseOracle
+from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, balls, digits_held, mpfs
 
 
 class Attention:
@@ -23,6 +35,7 @@ class Attention:
 
     W is (H, d, d) and query_bias (H, d). For a scalar output v is (H, d), skip (d,) and
     offset a number; for k outputs they are (H, d, k), (d, k) and (k,). None means zeros.
+    Arrays that hold `mpmath.mpf` make a high-precision model, which answers in them too.
 
     >>> model = Attention(W=[[[0.0]]], v=[[2.0]])  # twice the mean token
     >>> model([[[1.0], [2.0]]])
@@ -38,22 +51,29 @@ class Attention:
         skip: ArrayLike | None = None,
         offset: ArrayLike | None = None,
     ) -> None:
-        W, v = real_array("W", W), real_array("v", v)
+        W, v = real_array("W", W, long=True), real_array("v", v, long=True)
         if W.ndim != 3 or W.shape[1] != W.shape[2] or W.shape[1] == 0:
             raise ValueError(f"W must have shape (heads, dim, dim), not {W.shape}")
         H, d, _ = W.shape
         if v.ndim not in (2, 3) or v.shape[:2] != (H, d) or 0 in v.shape[2:]:
             raise ValueError(f"v must have shape ({H}, {d}) or ({H}, {d}, k), not {v.shape}")
         tail = v.shape[2:]
-        biases = _optional("query_bias", query_bias, (H, d))
-        if offset is not None and np.ndim(offset) == 0:
-            offset = np.full(tail, real_array("offset", offset))
+        parts = [
+            W,
+            v,
+            _optional("query_bias", query_bias, (H, d)),
+            _optional("skip", skip, (d, *tail)),
+            _optional("offset", offset, tail, broadcast=True),
+        ]
+        digits = None
+        if any(part.dtype == object for part in parts):
+            parts = [balls(part) for part in parts]
+            digits = min(max(mp.dps, FLOAT_DIGITS + 1, *map(digits_held, parts)), MAX_DIGITS)
+            parts = [mpfs(part) for part in parts]
+        W, v, biases, skip, offset = parts
+        heads = (Head(Matrix(W[h]), biases[h], Matrix(v[h].reshape(d, -1))) for h in range(H))
+        self._layer = Layer(tuple(heads), skip.reshape(d, -1), offset.reshape(-1), digits)
         self._scalar = not tail
-        self._layer = Layer(
-            tuple(Head(Matrix(W[h]), biases[h], Matrix(v[h].reshape(d, -1))) for h in range(H)),
-            _optional("skip", skip, (d, *tail)).reshape(d, -1),
-            _optional("offset", offset, tail).reshape(-1),
-        )
 
     @classmethod
     def random(cls, dim: int, heads: int, rank: int | None = None, rng: Seed = None) -> Attention:
@@ -68,7 +88,11 @@ class Attention:
             return generator.normal(0, terms**-0.5, (rows, columns))
 
         def head() -> Head:
-            factors = [draw(dim, dim)] if rank is None else [draw(dim, rank), draw(rank, dim, rank)]
+            if rank is None:
+                factors = [draw(dim, dim)]
+            else:  # short entries make the product exact, so W has this rank at any precision
+                left, right = draw(dim, rank), draw(rank, dim, rank)
+                factors = [dyadic(left, dim**-0.5, 20), dyadic(right, rank**-0.5, 20)]
             return Head(Matrix(*factors), np.zeros(dim), Matrix(draw(dim, 1)))
 
         return wrap(Layer(tuple(head() for _ in range(heads)), np.zeros((dim, 1)), np.zeros(1)))
@@ -83,8 +107,8 @@ class Attention:
 
     @property
     def digits(self) -> int | None:
-        """None: the parameters are float64."""
-        return None
+        """The digits that the parameters carry, or None if they are float64."""
+        return self._layer.digits
 
     @property
     def W(self) -> Array:
@@ -109,14 +133,22 @@ class Attention:
 
     def __call__(self, X: ArrayLike) -> Array:
         """The last token's output for each sequence: (batch, n, dim) to (batch,) or (batch, k)."""
-        X = real_array("X", X)
-        if X.ndim != 3 or X.shape[1] == 0 or X.shape[2] != self.dim:
-            raise ValueError(f"X must have shape (batch, n, {self.dim}), n ≥ 1, not {X.shape}")
-        return self._shaped(self._layer(X))
+        if self.digits is not None:
+            return self._precise(X)
+        return self._shaped(self._layer(tokens(X, self.dim)))
+
+    def oracle(self, digits: int = 180) -> PreciseOracle:
+        """The same function, answering in `mpmath.mpf` rounded to `digits`."""
+        return PreciseOracle(self._layer, whole_digits(digits), self._scalar)
+
+    @cached_property
+    def _precise(self) -> PreciseOracle:
+        return self.oracle(self.digits or FLOAT_DIGITS)
 
     def __repr__(self) -> str:
         outputs = "" if self._scalar else f", outputs={self._layer.outputs}"
-        return f"Attention(dim={self.dim}, heads={self.heads}{outputs})"
+        digits = "" if self.digits is None else f", digits={self.digits}"
+        return f"Attention(dim={self.dim}, heads={self.heads}{outputs}{digits})"
 
     def canonical(self, tol: float = 0) -> Attention:
         """The same function with equal heads merged and zero heads dropped, largest W first.
@@ -154,11 +186,13 @@ def unwrap(model: object) -> Layer:
     return model._layer
 
 
-def _optional(name: str, value: ArrayLike | None, shape: tuple[int, ...]) -> Array:
-    array = np.zeros(shape) if value is None else real_array(name, value)
-    if array.shape != shape:
+def _optional(
+    name: str, value: ArrayLike | None, shape: tuple[int, ...], broadcast: bool = False
+) -> Array:
+    array = np.zeros(shape) if value is None else real_array(name, value, long=True)
+    if array.shape != shape and not (broadcast and array.ndim == 0):
         raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
-    return array
+    return np.broadcast_to(array, shape)
 
 
 def _stack(arrays: Sequence[Array], shape: tuple[int, ...]) -> Array:

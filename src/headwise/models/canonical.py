@@ -1,11 +1,13 @@
 """Canonical form: equal heads merged, zero heads dropped, the rest in a fixed order."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from headwise.arrays import norm, relative
 from headwise.models.layer import Head, Layer, Matrix
+from headwise.precision import balls, mpfs, working
 
 
 def canonical(layer: Layer, tol: float = 0) -> Layer:
@@ -18,7 +20,7 @@ def canonical_heads(layer: Layer, tol: float = 0) -> dict[int, Head]:
     for index, head in sorted(enumerate(layer.heads), key=lambda item: _order(item[1])):
         first = next((i for i in groups if _equal(layer.heads[i], head, tol)), index)
         groups.setdefault(first, []).append(head)
-    merged = {index: _merge(group) for index, group in groups.items()}
+    merged = {index: _merge(group, layer.digits) for index, group in groups.items()}
     least = tol * max((head.v.norm for head in layer.heads), default=0)
     return {index: head for index, head in merged.items() if head.v.norm > least}
 
@@ -34,13 +36,19 @@ def _equal(a: Head, b: Head, tol: float) -> bool:
     return gap <= tol + 1e-12 and separation(a, b) <= tol
 
 
-def _order(head: Head) -> tuple[float, bytes, bytes]:
+def _order(head: Head) -> tuple[Any, ...]:
+    scoring, v = np.ascontiguousarray(head.scoring()), head.v.dense()
+    if v.dtype == object:
+        return -head.strength, scoring.tolist(), v.tolist()
     # From the dense matrix, so that factors do not matter. Adding zero turns -0.0 into 0.0.
-    scoring = np.ascontiguousarray(head.scoring() + 0.0)
-    return -norm(scoring), scoring.tobytes(), head.v.dense().tobytes()
+    return -norm(scoring), (scoring + 0.0).tobytes(), v.tobytes()
 
 
-def _merge(group: list[Head]) -> Head:
+def _merge(group: list[Head], digits: int | None) -> Head:
     if len(group) == 1:
         return group[0]
-    return replace(group[0], v=Matrix(np.sum([head.v.dense() for head in group], axis=0)))
+    values = np.array([head.v.dense() for head in group])
+    if digits is None:
+        return replace(group[0], v=Matrix(values.sum(axis=0)))
+    with working(digits):
+        return replace(group[0], v=Matrix(mpfs(balls(values).sum(axis=0), digits)))

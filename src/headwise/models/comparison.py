@@ -2,13 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from headwise.arguments import tolerance
-from headwise.arrays import Array, norm, relative
+from headwise.arrays import Array, floats, norm, relative
 from headwise.models.attention import Attention, unwrap
 from headwise.models.canonical import canonical, canonical_heads, separation
 from headwise.models.layer import Head, Layer
@@ -61,7 +61,7 @@ def distance(a: Attention, b: Attention) -> float:
         return np.inf
 
     def largest(*differences: Array) -> float:
-        return max(float(np.abs(difference).max()) for difference in differences)
+        return max(float(np.abs(floats(difference)).max()) for difference in differences)
 
     def cost(g: Head, h: Head) -> float:
         return largest(g.scoring() - h.scoring(), g.v.dense() - h.v.dense())
@@ -89,13 +89,14 @@ def equivalent(a: Attention, b: Attention, tol: float = 1e-9) -> bool:
     return max(_bottleneck(_costs(x.heads, y.heads, cost)), *rest) <= tol
 
 
-def compare(a: Attention, b: Attention) -> Comparison:
+def compare(a: Attention, b: Attention, tol: float = 0) -> Comparison:
     """Match the canonical heads of `a` to those of the reference `b`, and give their errors.
 
     Heads keep the numbers they have in `a` and `b`; merged heads go by one of theirs.
+    `tol` is as in `Attention.canonical`.
     """
     x, y = _layers(a, b)
-    left, right = canonical_heads(x), canonical_heads(y)
+    left, right = canonical_heads(x, tolerance(tol)), canonical_heads(y, tol)
 
     def cost(g: Head, h: Head) -> float:
         # Capped, so that a head with no partner cannot pull a good pair apart.
@@ -105,7 +106,9 @@ def compare(a: Attention, b: Attention) -> Comparison:
     pairs = [(list(left)[i], list(right)[j]) for i, j in zip(rows, columns, strict=True)]
     matched = tuple(_match(i, j, left.pop(i), right.pop(j)) for i, j in sorted(pairs))
     unmatched = tuple(
-        Unmatched(name, index, _effect(head, layer))
+        Unmatched(
+            name, index, _effect(replace(layer, heads=(head,)).rounded.heads[0], layer.rounded)
+        )
         for name, layer, heads in (("a", x, left), ("b", y, right))
         for index, head in heads.items()
     )

@@ -4,20 +4,24 @@ import hashlib
 import json
 import os
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from flint import arb
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from headwise.arguments import whole_digits
 from headwise.arrays import Array
 from headwise.errors import FormatError
 from headwise.models.layer import Head, Layer, Matrix
+from headwise.precision import balls, mpfs, objects
 
 FORMAT = "headwise.attention"
-VERSION = 1
+VERSION = 2  # which adds long numbers; float64 models are still written as version 1
 
 
 @dataclass(frozen=True)
@@ -34,25 +38,29 @@ def write(path: str | os.PathLike[str], stored: Stored) -> None:
         tensors[f"heads.{h}.query_bias"] = head.bias
         for name, matrix in (("W", head.W), ("v", head.v)):
             tensors |= {f"heads.{h}.{name}.{i}": part for i, part in enumerate(matrix.factors)}
-    # safetensors writes the buffer as it lies, which would scramble a transposed array.
-    tensors = {name: np.ascontiguousarray(array, "<f8") for name, array in tensors.items()}
-    about = json.dumps({"heads": len(layer.heads), "scalar": stored.scalar, "notes": stored.notes})
+    described = {"heads": len(layer.heads), "scalar": stored.scalar, "notes": stored.notes}
+    if layer.digits is None:
+        # safetensors writes the buffer as it lies, which would scramble a transposed array.
+        tensors = {name: np.ascontiguousarray(array, "<f8") for name, array in tensors.items()}
+    else:
+        tensors, described["digits"] = _split(tensors), layer.digits
+    about = json.dumps(described)
     metadata = {
         "format": FORMAT,
-        "version": str(VERSION),
+        "version": "1" if layer.digits is None else "2",
         "model": about,
         "sha256": _checksum(about, tensors),
     }
-    write_whole(Path(path), save(tensors, metadata))
+    write_whole(Path(path), [save(tensors, metadata)])
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
     """Replace `path` in one step, so that a failure leaves what was there."""
     target = path.resolve()
     draft = target.with_name(f".headwise-{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
-            file.write(content)
+            file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
@@ -94,7 +102,7 @@ def _require_known(path: object, metadata: dict[str, str]) -> None:
             f"{path} is in format version {version}, and this headwise reads up to {VERSION}. "
             "Upgrade headwise."
         )
-    if version != str(VERSION):
+    if version not in ("1", "2"):
         raise FormatError(f"{path} is damaged: its format version is {version!r}")
 
 
@@ -106,8 +114,34 @@ def _checksum(about: str, tensors: dict[str, Array]) -> str:
     return digest.hexdigest()
 
 
+def _split(tensors: dict[str, Array]) -> dict[str, Array]:
+    """Each long number as the bytes of an integer mantissa, and a power of two."""
+    result = {}
+    for name, array in tensors.items():
+        pairs = [tuple(map(int, x.man_exp())) for x in balls(array).flat]
+        width = max(mantissa.bit_length() for mantissa, _ in pairs) // 8 + 1
+        packed = b"".join(mantissa.to_bytes(width, "little", signed=True) for mantissa, _ in pairs)
+        result[f"{name}.mantissa"] = np.frombuffer(packed, np.uint8).reshape(*array.shape, width)
+        result[f"{name}.exponent"] = np.array([e for _, e in pairs], "<i8").reshape(array.shape)
+    return result
+
+
+def _join(tensors: dict[str, Array]) -> dict[str, Array]:
+    result = {}
+    for name in {key.rpartition(".")[0] for key in tensors}:
+        packed, exponents = tensors[f"{name}.mantissa"], tensors[f"{name}.exponent"]
+        rows = packed.reshape(exponents.size, -1)
+        mantissas = (int.from_bytes(row.tobytes(), "little", signed=True) for row in rows)
+        numbers = [arb(pair) for pair in zip(mantissas, exponents.ravel().tolist(), strict=True)]
+        result[name] = mpfs(objects(numbers)).reshape(exponents.shape)
+    return result
+
+
 def _assemble(about: dict[str, Any], tensors: dict[str, Array]) -> Stored:
-    if not all(a.dtype == np.float64 and np.isfinite(a).all() for a in tensors.values()):
+    digits = whole_digits(about["digits"]) if "digits" in about else None
+    if digits is not None:
+        tensors = _join(tensors)
+    elif not all(a.dtype == np.float64 and np.isfinite(a).all() for a in tensors.values()):
         raise ValueError("a tensor is not finite float64")
     d, k = tensors["skip"].shape
 
@@ -130,7 +164,7 @@ def _assemble(about: dict[str, Any], tensors: dict[str, Array]) -> Stored:
         return Head(matrix(f"{name}.W", d), vector(f"{name}.query_bias", d), matrix(f"{name}.v", k))
 
     heads = tuple(head(f"heads.{h}") for h in range(about["heads"]))
-    layer = Layer(heads, tensors.pop("skip"), vector("offset", k))
+    layer = Layer(heads, tensors.pop("skip"), vector("offset", k), digits)
     if tensors or 0 in (d, k) or (about["scalar"] and k != 1):
         raise ValueError("the tensors do not match the description")
     return Stored(layer, bool(about["scalar"]), dict(about["notes"]))

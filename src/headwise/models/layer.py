@@ -8,7 +8,7 @@ from functools import cached_property, reduce
 import numpy as np
 from scipy.special import softmax
 
-from headwise.arrays import Array, norm
+from headwise.arrays import Array, floats, norm
 
 
 class Matrix:
@@ -35,7 +35,7 @@ class Matrix:
         return norm(self._core())
 
     def singular_values(self) -> Array:
-        return np.linalg.svd(self._core(), compute_uv=False)
+        return np.linalg.svd(floats(self._core()), compute_uv=False)
 
     def dense(self) -> Array:
         return reduce(np.matmul, self.factors)
@@ -62,7 +62,7 @@ class Head:
     bias: Array  # (d,)
     v: Matrix  # (d, k)
 
-    @property
+    @cached_property
     def strength(self) -> float:
         """The norm of W and the bias together: the key's length for a standard normal q."""
         return float(np.hypot(self.W.norm, norm(self.bias)))
@@ -93,6 +93,7 @@ class Layer:
     heads: tuple[Head, ...]
     skip: Array  # (d, k)
     offset: Array  # (k,)
+    digits: int | None = None  # if set, the arrays are dense and hold `mpf`; see `precise`
 
     @property
     def dim(self) -> int:
@@ -101,6 +102,17 @@ class Layer:
     @property
     def outputs(self) -> int:
         return len(self.offset)
+
+    @cached_property
+    def rounded(self) -> Layer:
+        """In float64, which all but comparing and storing needs."""
+        if self.digits is None:
+            return self
+        heads = tuple(
+            Head(Matrix(floats(h.W.dense())), floats(h.bias), Matrix(floats(h.v.dense())))
+            for h in self.heads
+        )
+        return Layer(heads, floats(self.skip), floats(self.offset))
 
     def projected(self, readout: Array) -> Layer:
         """The layer whose outputs are this one's times `readout`, (k, m)."""

@@ -5,6 +5,8 @@ import numpy as np
 from headwise.arrays import Array, dots, lengths, norm
 from headwise.models.layer import Head, Layer
 
+FAINTEST = 1e-60  # tokens for a fainter key would overflow in fourth powers
+
 
 def query_scale(head: Head) -> float:
     """A last token of this size keeps its own score moderate, and weighs W like the bias."""
@@ -19,7 +21,7 @@ def soft_inputs(
     key = float(np.hypot(scale * head.W.norm, norm(head.bias)))
     X = rng.standard_normal((count, length, len(head.bias)))
     X[:, -1] *= scale
-    X[:, :-1] = X[:, -1:] + X[:, :-1] * spread / (key or 1)
+    X[:, :-1] = X[:, -1:] + X[:, :-1] * spread / max(key or 1, FAINTEST)
     return X
 
 

@@ -4,12 +4,18 @@ import numpy as np
 
 from headwise.arrays import Array, from_tensors
 from headwise.errors import OracleError
+from headwise.precision import balls
 
 
 def read_answers(returned: object, shape: tuple[int, ...], outputs: int | None) -> Array:
-    """`shape` is the query's; `outputs` is the width of earlier answers, if there were any."""
+    """`shape` is the query's; `outputs` is the width of earlier answers, if there were any.
+
+    The result is float64, or holds balls if the oracle's numbers may be longer than that.
+    """
     answers = _numbers(returned)
     batch, length, _ = shape
+    if batch == 1 and answers.ndim < 2 and answers.size == outputs:  # after a `squeeze()`
+        return answers.reshape(1, -1)
     if answers.ndim in (1, 2) and len(answers) == batch and answers.size:
         table = answers.reshape(batch, -1)
         if outputs in (None, table.shape[1]):
@@ -17,6 +23,7 @@ def read_answers(returned: object, shape: tuple[int, ...], outputs: int | None) 
 
     if answers.shape[:2] == (batch, length):
         cause = "That looks like every position's output: return the last one, `output[:, -1]`."
+        outputs = None
     elif answers.shape[:1] == (batch,):
         cause = "Each answer must be one number, or one vector of a fixed length."
     else:
@@ -36,8 +43,8 @@ def read_answers(returned: object, shape: tuple[int, ...], outputs: int | None) 
 def _numbers(returned: object) -> Array:
     try:
         array = np.asarray(from_tensors(returned))
-        if array.dtype.kind == "O":  # mpf, Decimal and the like; astype would read None as NaN
-            return np.array([float(x) for x in array.flat]).reshape(array.shape)
+        if array.dtype == object or (array.dtype.kind == "f" and array.itemsize > 8):
+            return balls(array)
         if array.dtype.kind not in "bcSU":
             return array.astype(np.float64)
         cause = f"its entries are of type {array.dtype}"

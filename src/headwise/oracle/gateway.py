@@ -5,15 +5,17 @@ from collections.abc import Callable
 import numpy as np
 
 from headwise.arguments import optional_whole, whole
-from headwise.arrays import Array, lengths
+from headwise.arrays import Array, floats, lengths
 from headwise.errors import BudgetExceeded, OracleError, Setback
 from headwise.oracle.answers import read_answers
+from headwise.precision import balls, digits_held
 from headwise.progress import Progress, Reporter
 
 Oracle = Callable[[Array], object]
 
 BATCH_FLOATS = 2**18  # 2 MB a call: enough to hide a call's overhead, and it stays in cache
 MAX_DIM = 16_384  # one dense d×d array, which learners need, then takes 2 GB
+CHECK_QUERIES = 250  # about what a check takes, for estimates
 SHORTEST_LIMIT = 3  # shorter sequences do not determine the heads (Proposition 3.1)
 
 
@@ -36,6 +38,7 @@ class Gateway:
         self._oracle, self._report = oracle, report
         self._expected: int | None = None
         self.outputs: int | None = None
+        self.digits_seen = 0  # in the longest answer, which bounds how many are right
         self.stage = "probe"
         self.by_stage = {"probe": 0, "learn": 0, "check": 0}
         self.tokens = 0
@@ -46,8 +49,8 @@ class Gateway:
         return sum(self.by_stage.values())
 
     def expect(self, more: int) -> None:
-        """Tell the progress display about how many queries are still to come."""
-        self._expected = self.queries + more
+        """Tell the progress display roughly how many queries this stage has still to ask."""
+        self._expected = self.queries + more + CHECK_QUERIES * (self.stage != "check")
 
     def batch_size(self, length: int) -> int:
         return self._batch_size or max(1, BATCH_FLOATS // (length * self.dim))
@@ -57,8 +60,20 @@ class Gateway:
 
         Overflow on `extreme` inputs is the learner's setback, not the oracle's fault.
         """
-        answers = self.ask_unchecked(X)
-        bad = ~np.isfinite(answers).all(axis=1)
+        return floats(self._finite(X, extreme))
+
+    def ask_balls(self, X: Array, *, extreme: bool = False) -> Array:
+        """Like `ask`, with every digit that the oracle gave."""
+        answers = self._finite(X, extreme)
+        return answers if answers.dtype == object else balls(answers)
+
+    def ask_unchecked(self, X: Array) -> Array:
+        """The answers to X, which may hold NaN or infinity."""
+        return floats(self._answers(X))
+
+    def _finite(self, X: Array, extreme: bool) -> Array:
+        answers = self._answers(X)
+        bad = ~np.isfinite(floats(answers)).all(axis=1)
         if not bad.any():
             return answers
         size = lengths(X[bad]).max(axis=1).min()
@@ -70,13 +85,12 @@ class Gateway:
             "weights, a mask that hides every token, or an exp that overflows."
         )
 
-    def ask_unchecked(self, X: Array) -> Array:
-        """The answers to X, which may hold NaN or infinity."""
+    def _answers(self, X: Array) -> Array:
         if self._max_queries is not None and self.queries + len(X) > self._max_queries:
             total = max(self._expected or 0, self.queries + len(X))
             raise BudgetExceeded(
                 f"max_queries={self._max_queries} ran out in the {self.stage} stage, after "
-                f"{self.queries} queries. The run needs {'about' if self._expected else 'over'} "
+                f"{self.queries} queries. The run needs {'roughly' if self._expected else 'over'} "
                 f"{total}. Raise `max_queries`."
             )
         size = self.batch_size(X.shape[1])
@@ -93,19 +107,28 @@ class Gateway:
         except OracleError:  # from a wrapper of ours, which has said what is wrong
             raise
         except Exception as error:
-            hint = (
-                " It must take a float64 NumPy array of shape (batch, n, dim), for any batch and "
-                "n, and return shape (batch,) or (batch, k). Check `dim`, and that it takes a "
-                "batch and not one sequence."
-            )
             raise OracleError(
-                f"On an input of shape {X.shape} the oracle raised {error!r}."
-                + (hint if self.stage == "probe" else "")
+                f"On an input of shape {X.shape} the oracle raised {error!r}. {self._hint(X)}"
             ) from error
         answers = read_answers(returned, X.shape, self.outputs)
         self.outputs = answers.shape[1]
+        if answers.dtype == object and self.stage == "probe":
+            self.digits_seen = max(self.digits_seen, digits_held(answers))
         self._report(Progress(self.stage, self.queries, self._expected))
         return answers
+
+    def _hint(self, X: Array) -> str:
+        if self.outputs is None:
+            return (
+                "It must take a float64 NumPy array of shape (batch, n, dim), and return shape "
+                "(batch,) or (batch, k). Check `dim`, and that it takes a batch and not one "
+                "sequence. For a torch module, use headwise.from_torch."
+            )
+        return (
+            f"It answered earlier queries. These tokens have norms up to {lengths(X).max():.0e}, "
+            "and any size must be accepted. If the shape is the cause, see `max_length` and "
+            "`batch_size`."
+        )
 
 
 def _dimension(given: int | None, declared: object) -> int:

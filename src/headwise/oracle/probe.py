@@ -1,12 +1,14 @@
 """The first queries: is the oracle well behaved, could it be attention, and how precise is it?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, relative, rms
 from headwise.errors import OracleError, RecoveryError
+from headwise.oracle.digits import digit_queries, right_digits
 from headwise.oracle.gateway import Gateway
+from headwise.precision import FLOAT_DIGITS, MAX_DIGITS
 
 SAMPLES = 12
 GROSS = 0.03  # of the outputs' spread: above bfloat16's rounding, below the effect of dropout
@@ -22,6 +24,13 @@ class Findings:
     precision: float  # the part of the noise that grows with the tokens, as a fraction
     floor: float  # the part that need not shrink with them, in the output's units
     offset: Array  # the answer to one zero token
+    digits: int  # that are right in each answer
+
+    def limited_to(self, digits: int) -> "Findings":
+        """The findings for a reader that keeps only so many digits."""
+        if digits >= self.digits:
+            return self
+        return replace(self, noise=max(self.noise, noise_at(digits)), digits=digits)
 
     def expected(self, gain: Array) -> Array:
         """The noise in answers that have the given rounding gain. It is never zero."""
@@ -60,11 +69,26 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
     if reordered > 4 * floor:  # the softmax is less precise than the rest
         precision = max(precision, relative(reordered, size))
     noise = relative(max(floor, reordered), rms(answers))
-    return Findings(scale, max(noise, EPSILON), max(precision, EPSILON), floor, offset)
+    noise, digits = max(noise, EPSILON), -np.log10(max(noise, EPSILON))
+    if noise < 1e4 * EPSILON and gateway.digits_seen:
+        most = min(gateway.digits_seen, MAX_DIGITS)
+        batches = digit_queries(gateway.dim, scale, most, rng)
+        digits = right_digits([gateway.ask_balls(X)[:, 0] for X in batches], most)
+        noise = noise_at(digits)
+    return Findings(scale, noise, max(precision, EPSILON), floor, offset, max(round(digits), 1))
+
+
+def noise_at(digits: float) -> float:
+    # A float holds no less; and at float64's own length, it is float64's rounding.
+    return EPSILON if 16 <= digits <= FLOAT_DIGITS else float(10 ** -min(digits, 300.0))
 
 
 def _require_repeatable(gateway: Gateway, X: Array, answers: Array, spread: float) -> float:
     jitter = rms(gateway.ask(X) - answers)
+    if GROSS * spread >= jitter > 1e-5 * spread:
+        # A large skip may hide it, so look at what the other tokens add, if they add anything.
+        context = rms(answers - gateway.ask(X[:, -1:]))
+        spread = context if context > 2 * jitter else spread
     if jitter > GROSS * spread:
         raise OracleError(
             f"The oracle's answers to the same batch differ by {relative(jitter, spread):.0%}. "
@@ -102,13 +126,13 @@ def _bend(
 
 
 def _soft_scale(gateway: Gateway, X: Array, offset: Array, floor: float) -> float:
-    """The token size at which attention moves fastest from uniform to hard."""
+    """The least token size at which attention moves fast, from uniform towards hard."""
     answers = gateway.ask_unchecked(np.concatenate([rung * X for rung in RUNGS]))
     slopes = (answers - offset).reshape(len(RUNGS), -1) / RUNGS[:, None]
     slopes[~np.isfinite(slopes)] = np.nan
     moves = np.linalg.norm(np.diff(slopes, axis=0), axis=1) / np.sqrt(len(X))
     clear = np.nan_to_num(moves - 10 * floor / np.minimum(RUNGS[:-1], 1), nan=0)
-    return float(2 * RUNGS[clear.argmax()]) if clear.max() > 0 else 1.0
+    return float(2 * RUNGS[np.argmax(clear > clear.max() / 3)]) if clear.max() > 0 else 1.0
 
 
 def _reordering(gateway: Gateway, X: Array, answers: Array) -> float:
@@ -138,7 +162,8 @@ def _require_attention(bend: float, reordered: float, size: float, limit: float)
         raise RecoveryError(
             "This is not an attention layer alone: its answer to one token is not linear in that "
             f"token (off by {relative(bend, size):.1e}, far above its noise). A LayerNorm, an "
-            "activation or a feed-forward block is the likely cause. Query the attention only."
+            "activation, a feed-forward block or clipping is the likely cause. Query the attention "
+            "alone."
         )
     if reordered > limit:
         raise RecoveryError(

@@ -12,10 +12,11 @@ from headwise.learners.isolation.keys import rough_keys
 from headwise.learners.isolation.pairs import Pairs
 from headwise.learners.isolation.scores import measure_heads
 from headwise.learners.isolation.values import find_values
-from headwise.learners.polish import polish, polish_queries
+from headwise.learners.polish import MAX_PARAMETERS, polish, polish_queries
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.oracle.gateway import Gateway
 from headwise.oracle.probe import LARGE, Findings
+from headwise.precision import FLOAT_DIGITS
 
 COARSEST = 3e-5  # relative noise past which no radius both separates heads and leaves them readable
 REACHES = (1, 1, 1e6, 1, 1, 1e12)  # some attempts look farther out, for heads with a tiny W
@@ -29,6 +30,13 @@ class Isolation:
 class Isolator:
     """Attempts on one oracle, each from a new last token."""
 
+    attempts = 18  # most setbacks come early, and cost few queries
+    advice = (
+        "The oracle may not be softmax attention, may limit its inputs, or may have heads whose "
+        "keys are parallel or too alike for its precision. More digits help with the last two."
+    )
+    method = Isolation()
+
     def __init__(
         self, gateway: Gateway, findings: Findings, claims: Claims, rng: np.random.Generator
     ) -> None:
@@ -39,7 +47,9 @@ class Isolator:
                 f"The oracle's noise is {findings.precision:.1e} of its output, and Isolation "
                 f"needs {COARSEST:.0e} or less. Compute in float32 or float64, with dropout off."
             )
-        self.gateway, self.findings, self.claims, self.rng = gateway, findings, claims, rng
+        self.gateway, self.claims, self.rng = gateway, claims, rng
+        self.findings = findings.limited_to(FLOAT_DIGITS)
+        gateway.stage = "learn"
         size = LARGE * max(findings.scale, 1)
         answers = gateway.ask_unchecked(size * np.eye(gateway.dim)[:, None])
         if not np.isfinite(answers).all():
@@ -55,30 +65,27 @@ class Isolator:
         q = min(1, 4 * self.findings.scale) * rng.standard_normal(d)
         g = Pairs(self.gateway, self.findings, self.linear, q, orthonormal(d, d, rng))
         jumps = find_jumps(g, g.far * REACHES[number % len(REACHES)], rng)
-        self.gateway.expect(len(jumps.angles) * d * (d + 4))
+        dense = len(jumps.angles) * d * (d + 1)
+        polishing = int(1.3 * dense) + 150 if dense < MAX_PARAMETERS else 0
+        self.gateway.expect(dense + len(jumps.angles) * (7 * d + 60) + polishing)
         keys = rough_keys(g, jumps)
         values, uniform = find_values(g, jumps, keys, rng)
 
         heads = [_constant_key(key, value) for key, value in zip(keys, values, strict=True)]
         if uniform is not None:
             heads.append(_constant_key(np.zeros(d), uniform))
-        _refuse(self.claims.against_heads(len(heads)))
+        self.claims.require_heads(len(heads))
 
-        measure_heads(g, heads, self._on_rank, rng)
+        measure_heads(g, heads, self._on_rank, polishing, rng)
         skip = self.linear - sum(head.v.dense() for head in heads)
         layer = Layer(tuple(heads), skip, self.findings.offset)
         self.gateway.expect(polish_queries(layer))
         return polish(layer, self.gateway, self.findings, rng)
 
     def _on_rank(self, rank: int) -> None:
-        _refuse(self.claims.against_rank(rank - 1))  # the query bias may account for one
+        self.claims.require_rank(rank - 1)  # the query bias may account for one
 
 
 def _constant_key(key: Array, value: Array) -> Head:
     d = len(key)
     return Head(Matrix(np.zeros((d, 0)), np.zeros((0, d))), key, Matrix(value))
-
-
-def _refuse(contradiction: str | None) -> None:
-    if contradiction:
-        raise RecoveryError(contradiction)

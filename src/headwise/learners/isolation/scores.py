@@ -29,16 +29,23 @@ class Steps:
 
 
 def measure_heads(
-    g: Pairs, heads: list[Head], on_rank: Callable[[int], None], rng: np.random.Generator
+    g: Pairs,
+    heads: list[Head],
+    on_rank: Callable[[int], None],
+    later: int,
+    rng: np.random.Generator,
 ) -> None:
-    """Give each head its W. They come with a rough key at g.q in the place of the bias."""
+    """Give each head its W. They come with a rough key at g.q in the place of the bias.
+
+    `later` is how many queries will follow these, for the progress display.
+    """
     # Weakest first: a weak head is costly to saturate, but once known it can be subtracted.
     order = [h for h in np.argsort([head.strength for head in heads]) if heads[h].strength]
     start = g.gateway.queries
     for done, h in enumerate(order, 1):
         others = heads[:h] + heads[h + 1 :]
         heads[h] = _measure(g, heads[h].bias, heads[h].v.dense(), others, on_rank, rng)
-        g.gateway.expect((g.gateway.queries - start) * (len(order) - done) // done)
+        g.gateway.expect((g.gateway.queries - start) * (len(order) - done) // done + later)
 
 
 def _measure(

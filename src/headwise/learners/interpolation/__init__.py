@@ -1,0 +1,124 @@
+"""Interpolation: Algorithm 1 of arXiv 2608.03294, as we reconstruct it. See docs/paper.md."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headwise.arguments import Claims, step_size, whole_digits
+from headwise.arrays import Array
+from headwise.errors import RecoveryError, Setback
+from headwise.learners.interpolation.pilot import choose_scale, count_heads, is_affine
+from headwise.learners.interpolation.schedule import MAX_HEADS, draw_schedule
+from headwise.learners.interpolation.solving import solve
+from headwise.models.layer import Layer
+from headwise.oracle.gateway import Gateway
+from headwise.oracle.probe import Findings
+
+SLACK = 3  # digits that an oracle may lose to its own rounding
+AMPLE = 30  # with fewer digits, the pilot may miss heads that the schedule still finds
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    """The paper's Algorithm 1, for scalar outputs. Its "learn" stage is non-adaptive.
+
+    Args:
+        digits: how many digits of each answer are right. None: as many as the probe measures.
+        direct: ask every one-token value, for 2d − 2 more queries and a smaller error.
+        t: the step in [q + t·u, q, ..., q]. None: a power of two that suits the weights.
+    """
+
+    digits: int | None = None
+    direct: bool = False
+    t: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.digits is not None:
+            whole_digits(self.digits)
+        if not isinstance(self.direct, bool):
+            raise TypeError(f"direct must be True or False, not {self.direct!r}")
+        if self.t is not None:
+            step_size(self.t)
+
+
+class Interpolator:
+    """One run of Algorithm 1. Making it finishes the probe, and fixes every query to come."""
+
+    attempts = 1
+    advice = "Algorithm 1 loses about six digits a head: give it more, or use Isolation."
+
+    def __init__(
+        self,
+        method: Interpolation,
+        gateway: Gateway,
+        findings: Findings,
+        claims: Claims,
+        rng: np.random.Generator,
+    ) -> None:
+        if gateway.outputs != 1:
+            raise RecoveryError(
+                f"Interpolation needs a scalar output, and the oracle gives {gateway.outputs}. "
+                "Read it through `readout=`, or use Isolation."
+            )
+        if method.digits is not None and findings.digits < method.digits - SLACK:
+            raise RecoveryError(
+                f"digits={method.digits} was asked for, but the oracle's answers are right to only "
+                f"about {findings.digits} digits. Raise its precision, or leave `digits` out."
+            )
+        self.gateway, self.digits = gateway, method.digits or findings.digits
+        self.findings = findings.limited_to(self.digits)
+        piloting, drawing = rng.spawn(2)  # so that the schedule does not depend on the answers
+        affine = is_affine(self._ask, gateway.dim, findings.scale, self.findings.digits, piloting)
+        t, count = self._pilot(method.t, claims, piloting)
+
+        bound = claims.heads if claims.heads is not None else claims.max_heads
+        self.heads = count if bound is None else claims.heads
+        if self.heads is None and self.digits >= AMPLE:
+            self.heads = count
+        self.schedule = draw_schedule(
+            gateway.dim,
+            (count or 0) if bound is None else bound,
+            t,
+            drawing,
+            direct=method.direct,
+            affine=affine,
+            rank=claims.rank,
+        )
+        if 2 * self.schedule.heads + 1 > (gateway.max_length or np.inf):
+            raise Setback(f"{self.schedule.heads} heads need sequences longer than `max_length`")
+        if claims.rank is not None:
+            self.advice = f"A head's rank may be above rank={claims.rank}. {self.advice}"
+        self.method = replace(method, digits=self.digits, direct=self.schedule.direct, t=t)
+
+    def attempt(self, number: int) -> Layer:
+        self.gateway.expect(len(self.schedule))
+        return solve(self.schedule, self._ask, self.digits, self.heads)
+
+    def _ask(self, X: Array) -> Array:
+        return self.gateway.ask_balls(X)[:, 0]
+
+    def _pilot(
+        self, t: float | None, claims: Claims, rng: np.random.Generator
+    ) -> tuple[float, int | None]:
+        bound = claims.heads if claims.heads is not None else claims.max_heads
+        room = min(MAX_HEADS, ((self.gateway.max_length or 2 * MAX_HEADS + 2) - 2) // 2)
+        # No more heads can be resolved than about one for every three digits.
+        most, d = min(room, self.digits // 3 if bound is None else bound), self.gateway.dim
+        if t is None:
+            guess = self.findings.scale**2 * d / 4
+            t, count = choose_scale(self._ask, d, guess, most, self.findings.digits, rng)
+        else:
+            count = count_heads(self._ask, d, t, most, self.findings.digits, rng)[0]
+
+        if count is None and bound is None:
+            limit = "`max_length`" if most == room < MAX_HEADS else "the precision"
+            raise Setback(f"no number of heads up to {most}, all that {limit} allows, fits")
+        if count is None and bound == most:
+            name = "max_heads" if claims.heads is None else "heads"
+            raise RecoveryError(
+                f"The answers show more than {bound} heads, but {name}={bound}. "
+                f"Raise `{name}` or leave it out."
+            )
+        if count is not None and self.digits >= max(AMPLE, 10 * most):
+            claims.require_heads(count)
+        return t, count

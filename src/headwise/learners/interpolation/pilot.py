@@ -1,0 +1,69 @@
+"""What the probe finds for Algorithm 1: the scale t, the head count, and whether it is affine."""
+
+import numpy as np
+
+from headwise.arrays import Array, dyadic, floats, unit
+from headwise.errors import Setback
+from headwise.learners.interpolation import poles
+from headwise.learners.interpolation.reading import Ask
+from headwise.learners.interpolation.schedule import BITS, Column, query_size
+from headwise.learners.interpolation.solving import noise_in
+from headwise.precision import log10, objects, working
+
+SPREAD = 1.5  # of the largest score: a wider or a narrower spread costs digits
+PAIRS = 3
+
+
+def is_affine(ask: Ask, dim: int, scale: float, digits: int, rng: np.random.Generator) -> bool:
+    """With no bias, skip or offset, a zero last token attends uniformly and adds nothing."""
+    u = dyadic(scale * rng.standard_normal((PAIRS, dim)), scale, BITS)
+    column = Column(u, np.zeros(dim))
+    one, two, three = (ask(column.queries(copies)) for copies in range(3))
+    with working(digits):
+        defect = max(map(log10, [*(one - 2 * two), *(one - 3 * three)]))
+    return defect > max(map(log10, one)) - digits + 3
+
+
+def count_heads(
+    ask: Ask, dim: int, t: float, most: int, digits: int, rng: np.random.Generator
+) -> tuple[int | None, float]:
+    """How many heads a few pairs show, or None if over `most`; and their largest score."""
+    size = query_size(t)
+    u, q = np.split(1.5 * unit(rng.standard_normal((PAIRS + 1, dim))), [PAIRS])
+    column = Column(dyadic(t * u, t, BITS), dyadic(size * q[0], size, BITS))
+    alone, answers = ask(column.q[None, None]), []
+    for m in range(1, 2 * most + 2):
+        answers.append(ask(column.queries(m)))
+        if m % 2 == 0:
+            continue
+        with working(digits):
+            samples = np.stack(answers, axis=1) - objects([alone[0]])
+            largest = max(abs(x) for x in [*alone, *samples.flat])
+            count = (m - 1) // 2
+            if all(poles.fits(row, count, noise_in(largest, digits)) for row in samples):
+                return count, _largest_score(samples[:, : 2 * count])
+    return None, 0.0
+
+
+def choose_scale(
+    ask: Ask, dim: int, t: float, most: int, digits: int, rng: np.random.Generator
+) -> tuple[float, int | None]:
+    """A power of two, starting from `t`, that gives scores a good spread; and the count there."""
+    for remaining in reversed(range(5)):
+        t = float(2 ** np.round(np.log2(t)))
+        count, largest = count_heads(ask, dim, t, most, digits, rng)
+        if count is None and remaining == 4:  # scores in the hundreds leave no pole in sight
+            t /= 2**20
+            continue
+        # A score at the noise belongs to a W of zero, for which any scale will do.
+        if not remaining or largest < 10.0 ** -min(digits / 2, 30) or 0.4 < largest / SPREAD < 2:
+            break
+        t *= SPREAD / largest
+    return t, count
+
+
+def _largest_score(samples: Array) -> float:
+    try:
+        return float(np.abs(floats(poles.decode(samples).scores)).max(initial=0))
+    except Setback:
+        return 0.0

@@ -1,0 +1,1 @@
+"""Algorithm 1 through files, for an oracle that Python cannot call."""

@@ -1,0 +1,79 @@
+"""Recovery from a plan and the answers to it."""
+
+from decimal import Decimal
+
+import numpy as np
+
+from headwise.arguments import Claims
+from headwise.arrays import EPSILON, Array, floats, norm
+from headwise.checking.check import judge, sampler
+from headwise.errors import FormatError, RecoveryError, Setback
+from headwise.learners.interpolation import Interpolation
+from headwise.learners.interpolation.solving import solve
+from headwise.models.attention import wrap
+from headwise.models.canonical import canonical
+from headwise.offline.plan import Plan, fingerprint
+from headwise.oracle.digits import right_digits
+from headwise.oracle.probe import Findings, noise_at
+from headwise.precision import balls, objects
+from headwise.recovery import as_claimed
+from headwise.result import Recovery
+
+ADVICE = (
+    "The layer may have more heads or a higher rank than planned, or a query bias, skip or offset "
+    "(plan with --affine); or the answers may have too few digits (about six are lost a head), or "
+    "a mistake."
+)
+
+
+def solve_plan(plan: Plan, written: list[Decimal], tol: float | None) -> Recovery:
+    answers, schedule = balls(objects(written)), plan.schedule
+
+    def ask(X: Array) -> Array:
+        try:
+            return answers[[plan.rows[fingerprint(x)] for x in X]]
+        except KeyError:
+            raise FormatError("The plan is damaged: a query's numbers have been changed.") from None
+
+    once, twice = (floats(ask(X)) for X in plan.batches("witness"))
+    if norm(once - twice) > 0.01 * norm(once - once.mean()) + 1e-6 * norm(once):
+        raise FormatError(
+            "Queries that attention must answer alike have different answers. These are answers "
+            "to another plan, or are out of order, or the oracle is not attention."
+        )
+    longest = max(len(number.as_tuple().digits) for number in written)
+    most = min(plan.digits, longest if any(written) else plan.digits)
+    right = min(right_digits([ask(X) for X in plan.batches("noise")], most), plan.digits)
+    digits, noise = max(round(right), 1), noise_at(right)
+    findings = Findings(plan.scale, noise, max(noise, EPSILON), 0.0, np.zeros(1), digits)
+
+    heads = None if plan.bounded else schedule.heads
+    try:
+        layer = canonical(solve(schedule, ask, digits, heads))
+    except Setback as setback:
+        raise RecoveryError(
+            f"No model was found in answers right to {digits} digits: {setback}. {ADVICE}"
+        ) from None
+    sample = sampler(layer)
+    groups = [[sample(X, ask(X)[:, None])] for X in plan.batches("check")]
+    verdict = judge(layer, groups, findings, tol, None, np.random.default_rng(0))
+    checks = sum(map(len, plan.roles["check"]))
+    result = Recovery(
+        model=wrap(layer),
+        queries=plan.count,
+        tokens=plan.tokens,
+        largest_norm=plan.largest_norm,
+        queries_by_stage={
+            "probe": len(plan.extras) - checks,
+            "learn": len(schedule),
+            "check": checks,
+        },
+        verified=verdict.objection is None,
+        error=verdict.error,
+        noise=noise,
+        uncertainty=verdict.uncertainty,
+        method=Interpolation(digits, schedule.direct),
+    )
+    if verdict.objection:
+        raise RecoveryError(f"The model does not pass: {verdict.objection}. {ADVICE}", result)
+    return as_claimed(result, Claims(heads, schedule.heads, schedule.rank))

@@ -1,0 +1,85 @@
+"""Long numbers: mpmath's at the interface, and flint's balls for the work.
+
+flint's precision is one global. It is raised only inside `working`, and never across a call to
+the oracle, which may use flint itself. mpmath's is never changed.
+"""
+
+import math
+from contextlib import AbstractContextManager
+from decimal import Decimal
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from flint import arb, arb_mat, ctx, fmpq
+from mpmath import mp
+from mpmath.libmp import dps_to_prec, fnan, from_man_exp, prec_to_dps
+
+from headwise.arrays import Array
+
+FLOAT_DIGITS = 17  # up to this many, float64 holds a result
+MAX_DIGITS = 10_000
+GUARD = 64  # bits, so that our rounding is far below the answers'
+
+
+def working(digits: int) -> AbstractContextManager[None]:
+    context: AbstractContextManager[None] = ctx.workprec(dps_to_prec(digits) + GUARD)
+    return context
+
+
+def ball(x: Any) -> arb:
+    """Any real number as an `arb`: exactly if it is binary, and else to ample precision."""
+    if isinstance(x, arb):
+        return x.mid()
+    if isinstance(x, float) or hasattr(x, "_mpf_"):
+        return arb(x)
+    if isinstance(x, Integral):
+        return arb(int(x))
+    if not hasattr(x, "as_integer_ratio"):
+        raise TypeError(f"{type(x).__name__} is not a real number")
+    if x != x or x in (math.inf, -math.inf):
+        return arb("nan")
+    if isinstance(x, Decimal) and abs(x.adjusted()) > 10 * MAX_DIGITS:
+        raise ValueError(f"{x:.1e} is out of range")
+    top, bottom = map(int, x.as_integer_ratio())
+    with ctx.workprec(max(top.bit_length() + 2 * GUARD, 1024)):
+        return arb(fmpq(top, bottom)).mid()
+
+
+def balls(array: Array) -> Array:
+    return objects([ball(x) for x in array.ravel().tolist()]).reshape(array.shape)
+
+
+def mpfs(array: Array, digits: int | None = None) -> Array:
+    """The midpoints as `mpf`, rounded to `digits` if that is given."""
+    bits = 0 if digits is None else dps_to_prec(digits)
+
+    def convert(x: arb) -> Any:
+        if not x.is_finite():
+            return mp.make_mpf(fnan)
+        mantissa, exponent = x.mid().man_exp()
+        return mp.make_mpf(from_man_exp(int(mantissa), int(exponent), bits, "n"))
+
+    return objects([convert(x) for x in array.flat]).reshape(array.shape)
+
+
+def digits_held(array: Array) -> int:
+    """The digits in the longest of these balls."""
+    return int(prec_to_dps(max((x.bits() for x in array.flat), default=0) + 1))
+
+
+def log10(x: arb) -> float:
+    """log10 |x|, for numbers beyond the range of floats too."""
+    return float(abs(x.mid()).log()) / math.log(10) if x.mid() != 0 else -math.inf
+
+
+def objects(items: list[Any]) -> Array:
+    return np.fromiter(items, object, len(items))
+
+
+def matrix(array: Array) -> arb_mat:
+    return arb_mat(*array.shape, array.ravel().tolist())
+
+
+def entries(product: arb_mat) -> Array:
+    return objects(product.entries()).reshape(product.nrows(), product.ncols())
