@@ -10,7 +10,7 @@ from mpmath import mp
 
 import headwise
 from headwise import experiments
-from headwise.oracle.gateway import Gateway
+from headwise.learners.interpolation import Interpolator
 
 
 def accuracy():
@@ -28,27 +28,29 @@ def accuracy():
             table.row(size, name, theirs, *cells, met=not x.broken_promises)
 
 
-def largest():
-    """Decoding is the learning stage less the gateway's time, which includes the oracle's."""
-    hidden = headwise.Attention(*random_weights(128, 8, np.random.default_rng(0)))
-    asking, stages, ask = [0.0], {}, Gateway.ask_balls
+def timed(owner, name):
+    """Keep a total of the time that a method takes in the "learn" stage."""
+    method, total = getattr(owner, name), [0.0]
 
-    def timed(gateway, X, **options):
+    def wrapper(self, *arguments):
         start = time.perf_counter()
-        answers = ask(gateway, X, **options)
-        asking[0] += (gateway.stage == "learn") * (time.perf_counter() - start)
-        return answers
+        result = method(self, *arguments)
+        total[0] += (self.gateway.stage == "learn") * (time.perf_counter() - start)
+        return result
 
-    Gateway.ask_balls = timed
+    setattr(owner, name, wrapper)
+    return total
+
+
+def largest():
+    """Decoding is the learner's time less its wait for the gateway, and so for the oracle."""
+    hidden = headwise.Attention(*random_weights(128, 8, np.random.default_rng(0)))
+    learning, asking = timed(Interpolator, "attempt"), timed(Interpolator, "_ask")
     start = time.perf_counter()
-    result = headwise.recover(
-        hidden.oracle(digits=180),
-        rng=0,
-        progress=lambda now: stages.update({now.stage: time.perf_counter()}),
-    )
-    whole, decoding = time.perf_counter() - start, stages["learn"] - stages["probe"] - asking[0]
+    result = headwise.recover(hidden.oracle(digits=180), rng=0, progress=False)
+    ratio = (time.perf_counter() - start) / (learning[0] - asking[0])
     queries, memory = result.queries_by_stage["learn"], peak_gigabytes()
-    return headwise.distance(result.model, hidden), queries, memory, whole / decoding
+    return headwise.distance(result.model, hidden), queries, memory, ratio
 
 
 def against_the_baseline():

@@ -17,3 +17,10 @@ def test_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
     code = "\n".join(EXAMPLES[page])
     assert "assert " in code
     exec(compile(code, page, "exec"), {})
+
+
+def test_the_tests_named_in_the_map_of_the_paper_exist():
+    named = re.findall(r"`(test_\w+)`", (ROOT / "docs" / "paper.md").read_text(encoding="utf-8"))
+    source = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "tests").glob("*.py"))
+    assert named
+    assert [name for name in named if f"def {name}(" not in source] == []

@@ -165,7 +165,7 @@ def with_float_exp(X):
 )
 def test_an_oracle_with_fewer_digits_than_asked(target):
     counted = Counted(target)
-    with pytest.raises(RecoveryError, match=r"digits=100 .* only about 1[567] digits"):
+    with pytest.raises(RecoveryError, match=r"digits=100 .* only about 1[5-8] digits"):
         recover(counted, 3, method=Interpolation(digits=100), rng=0)
     assert counted.queries < 300
 

@@ -47,7 +47,7 @@ def step_size(value: object) -> float:
     return float(value)
 
 
-def real_array(name: str, value: object, long: bool = False) -> Array:
+def real_array(name: str, value: object, long: bool = False, copy: bool | None = True) -> Array:
     """A finite float64 copy of a user's array. With `long`, long numbers are kept, as balls."""
     try:
         array = np.asarray(from_tensors(value))
@@ -56,14 +56,14 @@ def real_array(name: str, value: object, long: bool = False) -> Array:
         raise ValueError(f"{name} must be a rectangular array of numbers") from error
     if array.dtype.kind not in "fiuO":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-    rounded = np.array(floats(numbers), dtype=np.float64, order="C")
+    rounded = np.array(floats(numbers), dtype=np.float64, order="C", copy=copy)
     if not np.isfinite(rounded).all():
         raise ValueError(f"{name} holds NaN or infinity")
     return numbers if long and array.dtype == object else rounded
 
 
 def tokens(value: object, dim: int, long: bool = False) -> Array:
-    X = real_array("X", value, long)
+    X = real_array("X", value, long, copy=None)
     if X.ndim != 3 or X.shape[1] == 0 or X.shape[2] != dim:
         raise ValueError(f"X must have shape (batch, n, {dim}), n ≥ 1, not {X.shape}")
     return X

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from flint import arb, arb_mat, ctx, fmpq
 from mpmath import mp
-from mpmath.libmp import dps_to_prec, fnan, from_man_exp, prec_to_dps
+from mpmath.libmp import MPZ, dps_to_prec, prec_to_dps
 
 from headwise.arrays import Array
 
@@ -31,7 +31,7 @@ def ball(x: Any) -> arb:
     """Any real number as an `arb`: exactly if it is binary, and else to ample precision."""
     if isinstance(x, arb):
         return x.mid()
-    if isinstance(x, float) or hasattr(x, "_mpf_"):
+    if hasattr(x, "_mpf_") or isinstance(x, float):
         return arb(x)
     if isinstance(x, Integral):
         return arb(int(x))
@@ -52,15 +52,18 @@ def balls(array: Array) -> Array:
 
 def mpfs(array: Array, digits: int | None = None) -> Array:
     """The midpoints as `mpf`, rounded to `digits` if that is given."""
-    bits = 0 if digits is None else dps_to_prec(digits)
+    if digits is not None:
+        with ctx.workprec(dps_to_prec(digits)):
+            array = np.asarray(+array)
+    return objects([_mpf(x.mid()) for x in array.flat]).reshape(array.shape)
 
-    def convert(x: arb) -> Any:
-        if not x.is_finite():
-            return mp.make_mpf(fnan)
-        mantissa, exponent = x.mid().man_exp()
-        return mp.make_mpf(from_man_exp(int(mantissa), int(exponent), bits, "n"))
 
-    return objects([convert(x) for x in array.flat]).reshape(array.shape)
+def _mpf(x: arb) -> Any:
+    if not x.is_finite():
+        return mp.nan
+    # flint's mantissa is odd already, so mpmath's slower constructors have nothing to add.
+    mantissa, exponent = map(int, x.man_exp())
+    return mp.make_mpf((int(mantissa < 0), MPZ(abs(mantissa)), exponent, mantissa.bit_length()))
 
 
 def digits_held(array: Array) -> int:
