@@ -101,7 +101,7 @@ def test_an_exception_keeps_its_traceback(after):
         (lambda X: torch.tanh(target(X)), "not linear"),
         (lambda X: target(X).numpy() + 1e-6 * np.sin(X[:, -1, 0]), "not linear"),
         (lambda X: target(torch.layer_norm(torch.tensor(X), [4]).numpy()), "LayerNorm"),
-        (lambda X: target(X + np.arange(X.shape[1])[:, None]), "Position"),
+        (lambda X: target(X + np.arange(X.shape[1])[:, None]), "Additive position"),
         (lambda X: X.sum(axis=(1, 2)), "sum to one"),
         (lambda X: target(X[:, :1]), "another position"),
         (with_weights(lambda s: np.maximum(s, 0)), "not an attention layer"),

@@ -1,5 +1,6 @@
 """Recover the heads of a softmax attention layer from its outputs on chosen inputs."""
 
+from headwise.adapters.onnx import from_onnx
 from headwise.adapters.pretrained import from_pretrained
 from headwise.adapters.torch import from_torch
 from headwise.adapters.weights import read_weights
@@ -28,6 +29,7 @@ __all__ = [
     "distinguish",
     "enclose",
     "equivalent",
+    "from_onnx",
     "from_pretrained",
     "from_torch",
     "load",

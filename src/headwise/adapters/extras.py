@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-EXTRAS = {"torch": "torch", "transformers": "pretrained"}
+EXTRAS = {"onnxruntime": "onnx", "torch": "torch", "transformers": "pretrained"}
 
 
 def require(*libraries: str) -> None:

@@ -28,14 +28,14 @@ def read_weights(
 ) -> Attention:
     """The `Attention` that `from_torch` or `from_pretrained` answers with, in the layer's order.
 
-    With a head's projections Q, K, Val and O, each of width r:
+    With a head's projections Q, K, Val and O, and the scores' scale s, usually 1/√width:
 
-        W = KᵀQ / √r    query_bias = Kᵀb_q / √r    v = ValᵀOᵀ    offset = O b_v + b_o
+        W = s KᵀQ    query_bias = s Kᵀb_q    v = ValᵀOᵀ    offset = O b_v + b_o
 
-    The key bias cancels in the softmax.
+    The key bias cancels in the softmax. A rotary layer is read at position 0.
     """
     require("torch")
-    from headwise.adapters.families import family_of
+    from headwise.adapters.families import FAMILIES, family_of
 
     if isinstance(module_or_name, str | os.PathLike):
         module = attention_module(module_or_name, layer)
@@ -43,13 +43,21 @@ def read_weights(
         raise ValueError("`layer` goes with a model's name or folder; a module is one layer")
     else:
         module = module_or_name
-    parts = family_of(module).projections(module)
+    if not (family := family_of(module)):
+        raise TypeError(
+            f"The weights of a {type(module).__name__} cannot be read. Supported attention "
+            f"modules: {', '.join(name for known in FAMILIES for name in known.classes)}."
+        )
+    parts = family.projections(module)
     (Q, b_q), (K, _), (Val, b_v), (O, b_o) = map(  # noqa: E741
         _arrays, (parts.query, parts.key, parts.value, parts.output)
     )
+    # With grouped queries, consecutive heads share a key and a value.
+    shared = np.arange(len(K)).reshape(-1, parts.width).repeat(len(Q) // len(K), axis=0).ravel()
+    K, Val, b_v = K[shared], Val[shared], b_v[shared]
     heads = []
-    for rows in np.split(np.arange(len(Q)), parts.heads):
-        key = K[rows].T / np.sqrt(len(rows))
+    for rows in np.arange(len(Q)).reshape(-1, parts.width):
+        key = parts.scale * K[rows].T
         heads.append(Head(Matrix(key, Q[rows]), key @ b_q[rows], Matrix(Val[rows].T, O.T[rows])))
     whole = Layer(tuple(heads), np.zeros((Q.shape[1], len(O))), O @ b_v + b_o)
     vector = readout_vector(readout, len(O))

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from headwise.adapters.weights import read_weights
 from headwise.arguments import tolerance
 from headwise.cli.output import AsJson, Report, reporting
-from headwise.cli.targets import is_saved_model
+from headwise.cli.targets import kind_of
 from headwise.models import comparison
 from headwise.models.attention import Attention, unwrap, wrap
 from headwise.models.files import Stored, read
@@ -74,7 +74,7 @@ def report_comparison(
 
 
 def _open_both(a: str, b: str, layer: int | None) -> tuple[Stored, Stored]:
-    saved = {name: read(name) for name in (a, b) if is_saved_model(name)}
+    saved = {name: read(name) for name in (a, b) if kind_of(name) != "pretrained"}
     if layer is None:
         layer = next((stored.notes.get("layer") for stored in saved.values()), None)
     elif a in saved and b in saved:

@@ -6,12 +6,15 @@ from typer import Argument, Option
 
 from headwise import recovery
 from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
-from headwise.cli.targets import Projection, file_of, is_pretrained, open_target
+from headwise.cli.targets import Projection, file_of, kind_of, open_target
 
 
 def recover(
     target: Annotated[
-        str, Argument(help="A Hugging Face name or folder, a saved model, or file.py:name.")
+        str,
+        Argument(
+            help="A Hugging Face name or folder, an .onnx file, a saved model, or file.py:name."
+        ),
     ],
     output: Output = None,
     layer: Annotated[int | None, Option(help="The pretrained model's layer; 0 if unset.")] = None,
@@ -20,6 +23,9 @@ def recover(
         bool, Option("--scalar", help="Read a seeded random projection of the output.")
     ] = False,
     dtype: Annotated[str | None, Option(help="The type the layer computes in.")] = None,
+    positions: Annotated[
+        str | None, Option(help="'zero' puts every token of a rotary layer at position 0.")
+    ] = None,
     heads: Annotated[int | None, Option(help="The number of heads, if known.")] = None,
     max_heads: Annotated[int | None, Option(help="A bound on the number of heads.")] = None,
     rank: Annotated[int | None, Option(help="A bound on each head's rank.")] = None,
@@ -34,7 +40,7 @@ def recover(
     with reporting(as_json) as report:
         if output is not None:
             require_writable(output, file_of(target))
-        oracle = open_target(target, layer, dtype)
+        oracle = open_target(target, dim, layer, dtype, positions)
         projection = Projection(oracle, seed or 0)
         result = recovery.recover(
             projection if scalar else oracle,
@@ -51,5 +57,5 @@ def recover(
         report.recovery(result)
         if output is not None:
             readout = None if projection.readout is None else projection.readout.tolist()
-            number = (layer or 0) if is_pretrained(target) else None
+            number = (layer or 0) if kind_of(target) == "pretrained" else None
             report.save(result, output, layer=number, readout=readout)

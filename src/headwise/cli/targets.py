@@ -3,9 +3,11 @@
 import runpy
 import sys
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
+from headwise.adapters.onnx import from_onnx
 from headwise.adapters.pretrained import from_pretrained
 from headwise.adapters.torch import from_torch
 from headwise.arrays import Array, dots, floats, unit
@@ -15,34 +17,40 @@ from headwise.oracle.answers import read_answers
 from headwise.oracle.gateway import Oracle
 
 
-def is_saved_model(target: str) -> bool:
-    return target.endswith(".safetensors") or Path(target).is_file()
-
-
-def is_pretrained(target: str) -> bool:
-    return not (is_saved_model(target) or ".py:" in target or target.endswith(".py"))
+def kind_of(target: str) -> Literal["script", "onnx", "saved", "pretrained"]:
+    if ".py:" in target or target.endswith(".py"):
+        return "script"
+    if target.lower().endswith(".onnx"):
+        return "onnx"
+    return "saved" if target.endswith(".safetensors") or Path(target).is_file() else "pretrained"
 
 
 def file_of(target: str) -> Path:
-    return Path(target.rpartition(":")[0] if ".py:" in target else target).resolve()
+    return Path(target.rpartition(":")[0] if ".py:" in target else target)
 
 
-def open_target(target: str, layer: int | None, dtype: str | None) -> Oracle:
-    if is_pretrained(target):
-        return from_pretrained(target, layer or 0, dtype=dtype)
+def open_target(
+    target: str, dim: int | None, layer: int | None, dtype: str | None, positions: str | None
+) -> Oracle:
+    kind = kind_of(target)
+    if kind == "pretrained":
+        return from_pretrained(target, layer or 0, dtype=dtype, positions=positions)
     if layer is not None:
         raise ValueError(f"--layer goes with a pretrained model, and {target} is a single layer")
-    if target.endswith(".py"):
-        raise ValueError(f"name the callable in the file, as in {target}:oracle")
-    oracle = load(target) if is_saved_model(target) else _from_script(target)
-    if "torch" in sys.modules and isinstance(oracle, sys.modules["torch"].nn.Module):
-        return from_torch(oracle, dtype=dtype)
-    if dtype is not None:
-        raise ValueError(f"--dtype goes with a pretrained model or a torch module, not {target}")
+    if kind == "script":
+        oracle = _from_script(target)
+        if "torch" in sys.modules and isinstance(oracle, sys.modules["torch"].nn.Module):
+            return from_torch(oracle, dtype=dtype, positions=positions)
+    else:
+        oracle = from_onnx(target, dim=dim) if kind == "onnx" else load(target)
+    if dtype is not None or positions is not None:
+        raise ValueError("--dtype and --positions go with a pretrained model or a torch module")
     return oracle
 
 
 def _from_script(target: str) -> Oracle:
+    if target.endswith(".py"):
+        raise ValueError(f"name the callable in the file, as in {target}:oracle")
     file, _, name = target.rpartition(":")
     sys.path.insert(0, str(Path(file).resolve(strict=True).parent))  # as `python file.py` does
     try:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from mpmath import mp
 from numpy.typing import ArrayLike
 
+from headwise.adapters.extras import require
 from headwise.arguments import (
     Seed,
     optional_whole,
@@ -25,6 +27,9 @@ from headwise.models.files import Stored, read, write
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.precise import PreciseOracle
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, balls, digits_held, mpfs
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Attention:
@@ -157,6 +162,16 @@ class Attention:
         A head is zero if its v is at most `tol` times the largest.
         """
         return wrap(canonical(self._layer, tolerance(tol)), self._scalar)
+
+    def to_torch(self, causal: bool = True) -> torch.nn.Module:
+        """A float64 module that maps (batch, n, dim) to every position's output.
+
+        Position i attends to the tokens up to i if `causal`, and else to all of them.
+        """
+        require("torch")
+        from headwise.adapters.export import AttentionModule
+
+        return AttentionModule(self._layer.rounded, self._scalar, causal)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file that `headwise.load` opens. It appears whole or not at all."""

@@ -1,5 +1,6 @@
 """Canonical form: equal heads merged, zero heads dropped, the rest in a fixed order."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +17,14 @@ def canonical(layer: Layer, tol: float = 0) -> Layer:
 
 def canonical_heads(layer: Layer, tol: float = 0) -> dict[int, Head]:
     """The canonical heads, strongest first, each under the index of a head it came from."""
+    strengths = Counter(head.strength for head in layer.heads)
+
+    def order(item: tuple[int, Head]) -> tuple[Any, ...]:
+        strength = item[1].strength
+        return -strength, _contents(item[1]) if strengths[strength] > 1 else ()
+
     groups: dict[int, list[Head]] = {}
-    for index, head in sorted(enumerate(layer.heads), key=lambda item: _order(item[1])):
+    for index, head in sorted(enumerate(layer.heads), key=order):
         first = next((i for i in groups if _equal(layer.heads[i], head, tol)), index)
         groups.setdefault(first, []).append(head)
     merged = {index: _merge(group, layer.digits) for index, group in groups.items()}
@@ -27,6 +34,13 @@ def canonical_heads(layer: Layer, tol: float = 0) -> dict[int, Head]:
 
 def separation(a: Head, b: Head) -> float:
     """The relative distance between two heads' scores; absolute if one has none."""
+    if len(a.W.factors) == len(b.W.factors) == 2:
+        # From the factors alone, unless the heads are so near that this cancels.
+        (left_a, right_a), (left_b, right_b) = a.W.factors, b.W.factors
+        shared = np.vdot(left_a.T @ left_b, right_a @ right_b.T) + a.bias @ b.bias
+        total = a.strength**2 + b.strength**2
+        if 2 * shared < 0.99 * total:
+            return relative(float(np.sqrt(total - 2 * shared)), min(a.strength, b.strength))
     return relative(norm(a.scoring() - b.scoring()), min(a.strength, b.strength))
 
 
@@ -36,12 +50,11 @@ def _equal(a: Head, b: Head, tol: float) -> bool:
     return gap <= tol + 1e-12 and separation(a, b) <= tol
 
 
-def _order(head: Head) -> tuple[Any, ...]:
+def _contents(head: Head) -> tuple[Any, ...]:
     scoring, v = np.ascontiguousarray(head.scoring()), head.v.dense()
     if v.dtype == object:
-        return -head.strength, scoring.tolist(), v.tolist()
-    # From the dense matrix, so that factors do not matter. Adding zero turns -0.0 into 0.0.
-    return -norm(scoring), (scoring + 0.0).tobytes(), v.tobytes()
+        return scoring.tolist(), v.tolist()
+    return (scoring + 0.0).tobytes(), v.tobytes()  # adding zero turns -0.0 into 0.0
 
 
 def _merge(group: list[Head], digits: int | None) -> Head:

@@ -59,10 +59,15 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
     # Attention leaves all three at the noise. But so much may be smooth, and then it is no noise.
     defect = max(relative(max(floor, reordered), size), relative(mixing, spread))
     if defect > 1e4 * EPSILON:
-        limit = BEYOND_NOISE * _roughness(gateway, X[:4], defect, rng)
+        rough = _roughness(gateway, X[:4], defect, rng)
+        limit = min(BEYOND_NOISE * rough, max(GROSS * size, 5 * rough))
         if relative(mixing, spread) > relative(limit, size):
             raise _rows_mix(mixing, spread)
-        _require_attention(floor, reordered, size, limit)
+        limit = max(limit, 1e4 * EPSILON * size)
+        if floor > limit:
+            raise _not_linear(gateway, scale, floor, size, rng)
+        if reordered > limit:
+            raise _minds_order(gateway, X, reordered, size, limit)
 
     large = _bend(gateway, LARGE * scale, rng, may_overflow=True)
     precision = min(relative(*large), relative(floor, size))
@@ -156,19 +161,35 @@ def _misfit(design: Array, answers: Array) -> float:
     return norm(residual) / float(np.sqrt(design.shape[0] - design.shape[1]))
 
 
-def _require_attention(bend: float, reordered: float, size: float, limit: float) -> None:
-    limit = max(limit, 1e4 * EPSILON * size)
-    if bend > limit:
-        raise RecoveryError(
-            "This is not an attention layer alone: its answer to one token is not linear in that "
-            f"token (off by {relative(bend, size):.1e}, far above its noise). A LayerNorm, an "
-            "activation, a feed-forward block or clipping is the likely cause. Query the attention "
-            "alone."
-        )
-    if reordered > limit:
-        raise RecoveryError(
-            "This is not softmax attention without positions: reordering and repeating the tokens "
-            f"changes its answer (by {relative(reordered, size):.1e}, far above its noise). "
-            "Position encodings, a mask or weights that do not sum to one are the likely cause, "
-            "or it returns another position's output than the last."
-        )
+def _not_linear(
+    gateway: Gateway, scale: float, bend: float, size: float, rng: np.random.Generator
+) -> RecoveryError:
+    # A normalisation's output is bounded, so its bend does not grow with the tokens.
+    near, far = (_bend(gateway, r * max(scale, 1), rng, may_overflow=True)[0] for r in (32, LARGE))
+    cause = (
+        "A LayerNorm before or after it, or clipping, is the likely cause"
+        if far < 6 * near
+        else "A feed-forward block or an activation is the likely cause"
+    )
+    return RecoveryError(
+        "This is not an attention layer alone: its answer to one token is not linear in that "
+        f"token (off by {relative(bend, size):.1e}, far above its noise). {cause}. "
+        "Query the attention alone."
+    )
+
+
+def _minds_order(
+    gateway: Gateway, X: Array, moved: float, size: float, limit: float
+) -> RecoveryError:
+    # Among copies of one token, no change to the weights matters if they still sum to one.
+    copies = rms(gateway.ask(X[:, [2, 2, 2]]) - gateway.ask(X[:, 2:]))
+    cause = (
+        "Additive position encodings, or weights that do not sum to one, are the likely cause"
+        if copies > limit
+        else "Rotary or relative positions, or a mask, are the likely cause (from_pretrained takes "
+        'positions="zero"); or it returns another position\'s output than the last'
+    )
+    return RecoveryError(
+        "This is not softmax attention without positions: reordering and repeating the tokens "
+        f"changes its answer (by {relative(moved, size):.1e}, far above its noise). {cause}."
+    )

@@ -9,8 +9,10 @@ from headwise.arrays import Array, orthonormal
 from headwise.errors import RecoveryError
 from headwise.learners.isolation.jumps import find_jumps
 from headwise.learners.isolation.keys import rough_keys
+from headwise.learners.isolation.mixtures import find_mixer
 from headwise.learners.isolation.pairs import Pairs
 from headwise.learners.isolation.scores import measure_heads
+from headwise.learners.isolation.sketch import sketch_heads
 from headwise.learners.isolation.values import find_values
 from headwise.learners.polish import MAX_PARAMETERS, polish, polish_queries
 from headwise.models.layer import Head, Layer, Matrix
@@ -76,7 +78,10 @@ class Isolator:
             heads.append(_constant_key(np.zeros(d), uniform))
         self.claims.require_heads(len(heads))
 
-        measure_heads(g, heads, self._on_rank, polishing, rng)
+        if heads and (mixer := find_mixer(g, [head.v for head in heads])):
+            sketch_heads(mixer, heads, self._on_rank)
+        else:
+            measure_heads(g, heads, self._on_rank, polishing, rng)
         skip = self.linear - sum(head.v.dense() for head in heads)
         layer = Layer(tuple(heads), skip, self.findings.offset)
         self.gateway.expect(polish_queries(layer))
@@ -86,6 +91,6 @@ class Isolator:
         self.claims.require_rank(rank - 1)  # the query bias may account for one
 
 
-def _constant_key(key: Array, value: Array) -> Head:
+def _constant_key(key: Array, value: Matrix) -> Head:
     d = len(key)
-    return Head(Matrix(np.zeros((d, 0)), np.zeros((0, d))), key, Matrix(value))
+    return Head(Matrix(np.zeros((d, 0)), np.zeros((0, d))), key, value)

@@ -28,13 +28,6 @@ class Jumps:
         """The angle back from each jump to the one before it."""
         return np.diff(self.angles, prepend=self.angles[-1:] - np.pi)
 
-    def between(self) -> Array:
-        """A unit vector in each of the H + 1 cells that the half circle passes through."""
-        if not len(self.angles):
-            return self.at(np.zeros(1))
-        edges = np.concatenate([self.angles[-1:] - np.pi, self.angles, self.angles[:1] + np.pi])
-        return self.at((edges[:-1] + edges[1:]) / 2)
-
 
 def find_jumps(g: Pairs, radius: float, rng: np.random.Generator) -> Jumps:
     """Halve every arc whose ends and middle are not on one sinusoid."""

@@ -2,26 +2,26 @@
 
 import numpy as np
 
-from headwise.arrays import Array, norm, rms, unit
+from headwise.arrays import Array, dots, norm, rms, unit
 from headwise.errors import Setback
 from headwise.learners.isolation.cones import deepest, room
 from headwise.learners.isolation.jumps import VISIBLE, Jumps
 from headwise.learners.isolation.pairs import Pairs
+from headwise.learners.isolation.skeleton import SPARE
+from headwise.models.layer import Matrix
 
 TRIALS = 24  # random directions on which the heads found must explain g
 
 
 def find_values(
     g: Pairs, jumps: Jumps, keys: Array, rng: np.random.Generator
-) -> tuple[Array, Array | None]:
-    """Each head's v, (H, d, k), and the v of a head that attends uniformly, if there is one."""
+) -> tuple[list[Matrix], Matrix | None]:
+    """Each head's v, and the v of a head that attends uniformly, if there is one."""
     normals = unit(keys)
-    cells = jumps.between()
-    on = cells @ normals.T > 0
-    if not np.array_equal(on[1:] != on[:-1], np.eye(len(keys), dtype=bool)):
-        raise Setback("the keys disagree with the jumps they were read at")
-
-    centres = [_centre(normals, side, cell) for side, cell in zip(on, cells, strict=True)]
+    # The order of the jumps is surer than the rough keys, which need only say which way is on.
+    rising = dots(normals, jumps.at(jumps.angles + np.pi / 2)) > 0
+    on = np.tri(len(keys) + 1, len(keys), -1, bool) == rising
+    centres = [_centre(normals, side) for side in on] if len(keys) else [jumps.plane[0]]
     gradients = np.array([_gradient(g, jumps.radius, u, normals) for u in centres])
     values = np.diff(gradients, axis=0) * np.where(on[0], -1, 1)[:, None, None]
     rest = gradients[0] - values[on[0]].sum(axis=0)
@@ -33,16 +33,35 @@ def find_values(
     size = jumps.radius * max(map(norm, gradients))
     visible = VISIBLE * float(g.findings.expected(np.array(size)))
     predicted = u @ rest + np.einsum("bh,hbk->bk", u @ normals.T > 0, u @ values)
-    if rms(answers - predicted) > visible * max(map(norm, centres)):
+    if (unexplained := rms(answers - predicted)) > visible * max(map(norm, centres)):
         raise Setback("the heads found do not explain the answers on large tokens")
 
     # Only a head with no scores still minds how many copies of q there are.
     uniform = rms(g(u[:4], copies=2) - answers[:4]) > visible
-    return values, 2 * rest if uniform else None
+    # For standard normal u, what is unexplained is about the norm of the values' error.
+    noise = 3 * unexplained / jumps.radius
+    found = [_factored(value, noise, g.basis) for value in values]
+    return found, _factored(2 * rest, 2 * noise, g.basis) if uniform else None
 
 
-def _centre(normals: Array, on: Array, inside: Array) -> Array:
-    centre = deepest(normals * np.where(on, 1, -1)[:, None]) if len(normals) else inside
+def _factored(value: Array, noise: float, basis: Array) -> Matrix:
+    """The value map as two factors, if a low rank leaves out no more than the noise."""
+    width = min(value.shape)
+    for size in (16 << doubling for doubling in range((width // 32).bit_length())):
+        span = np.linalg.qr((basis[:size] @ value).T)[0]
+        inner = value @ span
+        # A span found from noisy rows misses a little more than the best one would.
+        if norm(value - inner @ span.T) < 2 * noise:
+            _, sizes, turn = np.linalg.svd(inner, full_matrices=False)
+            tails = np.sqrt(np.cumsum(sizes[::-1] ** 2))[::-1]
+            rank = max(1, int(np.sum(tails > noise)))
+            if rank + SPARE <= size:
+                return Matrix(inner @ turn[:rank].T, turn[:rank] @ span.T)
+    return Matrix(value)
+
+
+def _centre(normals: Array, on: Array) -> Array:
+    centre = deepest(normals * np.where(on, 1, -1)[:, None])
     if centre is None:
         raise Setback("some heads are too alike to be told apart")
     return centre
