@@ -142,6 +142,25 @@ def test_heads_1e_30_apart(equal_values):
     assert recovered(long_twins(parts, "1e-30", 180), 1e-60).model.heads == 3
 
 
+@pytest.mark.parametrize("heads", [3, 4, 6])
+@pytest.mark.parametrize("seed", range(12))
+def test_promises_hold_where_many_heads_can_cancel(heads, seed):
+    hidden = Attention.random(1, heads, rng=seed + 10)
+    assert_promises(recover(hidden.oracle(180), rng=seed + 10), hidden)
+
+
+def test_a_tiny_W_is_not_taken_for_zero():
+    assert recovered(changed("W", lambda W: 1e-100 * W[1]), 1e-150).model.W.all()
+
+
+def test_the_papers_length_is_enough():
+    recovered(weights(2, 2, 0), 1e-160, heads=2, max_length=5)
+
+
+def test_a_bound_past_the_limit_on_heads():
+    recovered(weights(2, 2, 0), max_heads=100)
+
+
 def with_float_exp(X):
     """Long numbers throughout, but for one step."""
     parts = weights(3, 1, 0)

@@ -98,6 +98,7 @@ def test_answers_as_people_save_them(rows, save, encoding):
     ("save", "message"),
     [
         (lambda rows: "", "lacks"),
+        (lambda rows: lines(rows, "[{1}]"), "the last has '["),
         (lambda rows: lines(rows[:-2]), "lacks 2 of"),
         (lambda rows: lines(rows[:4] + rows[5:], "{0},{1}"), "-5."),
         (lambda rows: lines(rows + rows[:1]), "a surplus answer"),
@@ -115,8 +116,9 @@ def test_bad_answers_get_the_line_and_the_cause(rows, save, message):
 
 
 @pytest.mark.parametrize("form", ["{1}", "{0},{1}"])
-def test_answers_to_another_plan(rows, form):
-    run("plan --dim 2 --heads 2 --digits 60 --seed 5 -o other")
+@pytest.mark.parametrize("options", ["--seed 5", "--seed 0 --t 2"])
+def test_answers_to_another_plan(rows, form, options):
+    run(f"plan --dim 2 --heads 2 --digits 60 {options} -o other")
     assert "another plan" in solve(lines(answer("other", PARTS), form), 2)["message"]
 
 
@@ -144,7 +146,7 @@ def test_bad_plans(rows, change, message):
     [
         ("--dim 3 -o new", "one of --heads"),
         ("--dim 3 --heads 2 -o plan", "exists"),
-        ("--dim 3 --heads 2 --t 0 -o new", "not zero"),
+        ("--dim 3 --heads 2 --t 0 -o new", "not be zero"),
         ("--dim 128 --heads 8 -o new", "limit"),
     ],
 )

@@ -1,3 +1,5 @@
+from decimal import Decimal
+from fractions import Fraction
 from itertools import count
 
 import numpy as np
@@ -81,6 +83,16 @@ PARTS = weights(3, 2, 0)
 def test_what_stands_in_the_way_is_named(parts, heads, message):
     with pytest.raises(RecoveryError, match=message):
         enclose(mp_oracle(parts, 100), parts["v"].shape[1], heads=heads, answer_error=1e-40, rng=0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_our_own_rounding_of_exact_answers_is_in_the_radius(seed):
+    def third_of_the_mean(X):
+        return [sum(Fraction(token[0]) for token in x) / 3 / len(x) for x in X.tolist()]
+
+    box = enclose(third_of_the_mean, 1, heads=1, answer_error=Decimal("1e-330"), rng=seed)
+    with mp.workdps(400):
+        assert abs(box.model.v[0, 0] - mp.mpf(1) / 3) <= box.v_radius[0, 0]
 
 
 @pytest.mark.parametrize("bad", [0, -1, np.inf, np.nan])

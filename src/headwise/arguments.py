@@ -43,7 +43,7 @@ def step_size(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"t must be a number, not {value!r}")
     if not 1e-250 < abs(float(value)) < 1e250:
-        raise ValueError(f"t must be finite and not zero, not {value}")
+        raise ValueError(f"t must not be zero: its size must be from 1e-250 to 1e250, not {value}")
     return float(value)
 
 

@@ -21,6 +21,8 @@ FLOAT_DIGITS = 17  # up to this many, float64 holds a result
 MAX_DIGITS = 10_000
 GUARD = 64  # bits, so that our rounding is far below the answers'
 
+middle = np.frompyfunc(arb.mid, 1, 1)
+
 
 def working(digits: int) -> AbstractContextManager[None]:
     context: AbstractContextManager[None] = ctx.workprec(dps_to_prec(digits) + GUARD)
@@ -28,7 +30,7 @@ def working(digits: int) -> AbstractContextManager[None]:
 
 
 def ball(x: Any) -> arb:
-    """Any real number as an `arb`: exactly if it is binary, and else to ample precision."""
+    """Any real number as an `arb`: exactly if it is binary, else to 300 digits or more."""
     if isinstance(x, arb):
         return x.mid()
     if hasattr(x, "_mpf_") or isinstance(x, float):
@@ -43,7 +45,7 @@ def ball(x: Any) -> arb:
         raise ValueError(f"{x:.1e} is out of range")
     top, bottom = map(int, x.as_integer_ratio())
     with ctx.workprec(max(top.bit_length() + 2 * GUARD, 1024)):
-        return arb(fmpq(top, bottom)).mid()
+        return arb(fmpq(top, bottom))
 
 
 def balls(array: Array) -> Array:

@@ -60,7 +60,7 @@ def enclose(
     """Run Algorithm 1 in ball arithmetic, and prove a bound on every parameter's error.
 
     The proof assumes that the oracle is the paper's model (scalar, with no query bias, skip or
-    offset) with at most `heads` canonical heads, and that every answer is within the absolute
+    offset) with `heads` canonical heads, and that every answer is within the absolute
     `answer_error` of the exact one. A few more queries test that, but cannot prove it.
 
     Raises:
@@ -68,9 +68,14 @@ def enclose(
             or the answers contradict the assumptions.
     """
     heads, t, generator = whole("heads", heads, 1), step_size(t), np.random.default_rng(rng)
+    if not isinstance(direct, bool):
+        raise TypeError(f"direct must be True or False, not {direct!r}")
     bound = ball(answer_error)
     if not bound > 0 or not bound.is_finite():
-        raise ValueError(f"answer_error must be positive and finite, not {answer_error}")
+        raise ValueError(
+            f"answer_error must be positive and finite, not {answer_error}. "
+            "Below the range of floats, pass a Decimal."
+        )
     digits = whole_digits(max(round(-log10(bound)), 0) + SPARE_DIGITS)
     with working(digits):
         error = objects([arb(0, bound * (1 + 1e-9))])  # a decimal bound may have been rounded down

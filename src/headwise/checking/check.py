@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from headwise.arrays import EPSILON, Array, floats, norm, relative
-from headwise.checking.uncertainty import AIMED_QUERIES, Sample, uncertainty
+from headwise.checking.aiming import AIMED_QUERIES
+from headwise.checking.uncertainty import Sample, uncertainty
 from headwise.models.layer import Layer
 from headwise.models.precise import PreciseOracle
 from headwise.models.response import soft_inputs

@@ -1,28 +1,26 @@
 """Each head's parameter error, estimated as held-out residual over sensitivity."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from headwise.arrays import EPSILON, Array, dots, lengths, norm, norms, relative, unit
+from headwise.checking.aiming import AIMS, Aimer
+from headwise.checking.cancellation import cancellation
 from headwise.models.canonical import separation
 from headwise.models.layer import Head, Layer
-from headwise.models.response import pulls, query_scale, rounding_gain
+from headwise.models.response import pulls, rounding_gain
 from headwise.oracle.probe import Findings
 
-AIMS = 8
-SCORES = np.array([-12.0, 0, 12]) + np.log(2)  # off, even and on, against two copies of q
-AIMED_QUERIES = AIMS * len(SCORES)
-CANDIDATES = 8 * AIMS
 FARTHEST = 1e12  # past this radius a float64 token cannot be put on a boundary
 SAFETY = 2  # for estimates from so few queries
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     X: Array
     answers: Array
     residual: Array
@@ -40,25 +38,33 @@ def uncertainty(
     Ordinary queries miss errors that cancel between heads. Aimed queries, on which one head
     alone moves, miss errors that leave its boundary in place.
     """
-    rounded = layer.rounded
-    weights = [1 / findings.expected(rounding_gain(rounded, sample.X)) for sample in samples]
+    rounded, samples = layer.rounded, _by_length(samples)
+    # Only the norms of a head's outputs matter here, so it may as well have few of them.
+    slim = replace(rounded, heads=tuple(replace(h, v=h.v.narrowed()) for h in rounded.heads))
+    weights = [1 / findings.expected(rounding_gain(slim, sample.X)) for sample in samples]
     weights = [weight / max(map(np.max, weights)) for weight in weights]
+    aimer, hidden = Aimer(slim, rng), cache(lambda: cancellation(rounded, rng))
     result = []
-    for h, (head, closest) in enumerate(zip(rounded.heads, _closest(layer), strict=True)):
+    for h, (head, closest) in enumerate(zip(slim.heads, _closest(layer), strict=True)):
         estimate = max(_ordinary(head, samples, weights), min(EPSILON, findings.noise))
         if head.strength and estimate < 1:
             # Far enough out to part the heads, but not so far that the error saturates a score.
-            radius = min(300 / closest, 0.1 / estimate, FARTHEST)
-            aims = _aim(head, rounded.heads[:h] + rounded.heads[h + 1 :], radius, rng)
-            if aims is None or follow_up is None:
-                # Two heads that move together share four moments, and errors in the first
-                # three can cancel.
-                estimate = estimate / closest / closest / closest
+            aims = aimer.aim(h, min(300 / closest, 0.1 / estimate, FARTHEST))
+            if follow_up is None or aims is None:
+                # Twins that floats cannot part share four moments, and three of them can cancel.
+                estimate *= max(hidden()[h], max(closest, 1e-100) ** -3)
             else:
                 # Near twins can still trade the size of their scores, which moves no boundary.
                 estimate = max(estimate / closest, _aimed(head, aims, follow_up))
         result.append(SAFETY * estimate)
     return np.array(result)
+
+
+def _by_length(samples: list[Sample]) -> list[Sample]:
+    groups: dict[int, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.X.shape[1], []).append(sample)
+    return [Sample(*map(np.concatenate, zip(*group, strict=True))) for group in groups.values()]
 
 
 def _closest(layer: Layer) -> list[float]:
@@ -93,33 +99,6 @@ def _ordinary(head: Head, samples: list[Sample], weights: list[Array]) -> float:
         _ratio(residual, norm(np.concatenate(by_value)) * head.v.norm),
         relative(_ratio(residual, scoring), head.strength),
     )
-
-
-def _aim(
-    head: Head, others: tuple[Head, ...], radius: float, rng: np.random.Generator
-) -> Array | None:
-    """Sequences (3, AIMS, 3, d) that turn this head from off to on, and leave the others alone."""
-    d = len(head.bias)
-    q = query_scale(head) * rng.standard_normal((CANDIDATES, d))
-    keys = head.keys(q)
-    along = keys / dots(keys, keys)[:, None]
-    u = radius * rng.standard_normal((CANDIDATES, d)) / lengths(keys)[:, None]
-    u = u - dots(u, keys)[:, None] * along + SCORES[:, None, None] * along
-    own = lengths(head.v.after(u[1]))
-
-    stir, moved = own.copy(), np.zeros(CANDIDATES)
-    for other in others:
-        other_keys, loud = other.keys(q), lengths(other.v.after(u[1]))
-        weight = expit(dots(u, other_keys) - np.log(2))
-        moved = np.maximum(moved, np.ptp(weight, axis=0))
-        # A soft head adds its own score's error, which grows with the radius.
-        stir += loud * (weight * (1 - weight)).max(axis=0) * lengths(other_keys) * lengths(u[1])
-    with np.errstate(all="ignore"):
-        quality = np.nan_to_num(np.minimum(own, np.median(own)) * own / stir) * (moved < 0.25)
-    best = np.argsort(-quality)[:AIMS]
-    if d == 1 or not quality[best].all():
-        return None
-    return np.stack(np.broadcast_arrays(q + u, q, q), axis=2)[:, best]
 
 
 def _aimed(head: Head, aims: Array, follow_up: Callable[[Array], Sample]) -> float:

@@ -29,7 +29,7 @@ from headwise.models.precise import PreciseOracle
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, balls, digits_held, mpfs
 
 if TYPE_CHECKING:
-    import torch
+    from headwise.adapters.export import AttentionModule
 
 
 class Attention:
@@ -163,8 +163,8 @@ class Attention:
         """
         return wrap(canonical(self._layer, tolerance(tol)), self._scalar)
 
-    def to_torch(self, causal: bool = True) -> torch.nn.Module:
-        """A float64 module that maps (batch, n, dim) to every position's output.
+    def to_torch(self, causal: bool = True) -> AttentionModule:
+        """A float64 torch module that maps (batch, n, dim) to every position's output.
 
         Position i attends to the tokens up to i if `causal`, and else to all of them.
         """

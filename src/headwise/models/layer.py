@@ -40,6 +40,10 @@ class Matrix:
     def dense(self) -> Array:
         return reduce(np.matmul, self.factors)
 
+    def narrowed(self) -> Matrix:
+        """A matrix that gives rows the same lengths and angles, with as few columns as it can."""
+        return self if len(self.factors) == 1 else Matrix(self.T._core().T)
+
     def times(self, other: Array) -> Matrix:
         return Matrix(*self.factors[:-1], self.factors[-1] @ other)
 

@@ -20,12 +20,12 @@ def read_answer_file(path: Path, name: str, count: int) -> list[Decimal]:
     """The answers in the order of the plan called `name`, which has `count` queries."""
     found: dict[int, tuple[int, Decimal]] = {}
     header: list[str] = []
-    labelled, skipped = None, 0
+    labelled, skipped = None, ""
     for line, cells in _rows(path):
         where, filled = f"{path}, line {line}", [cell for cell in cells if cell]
         label = next(filter(None, map(ID.fullmatch, filled)), None)
         if not found and not label and not _numeric(filled[0]):  # a title or a header
-            skipped = line
+            skipped = f"Lines up to {line} were read as a header; the last has {filled[0][:40]!r}."
             header = [cell.lower() for cell in cells]
             continue
         if labelled not in (None, bool(label)):
@@ -44,10 +44,10 @@ def read_answer_file(path: Path, name: str, count: int) -> list[Decimal]:
 
     if len(found) < count:
         first = next(number for number in range(1, count + 1) if number not in found)
-        detail = f" The first is {name}-{first}." if labelled else ""
-        if skipped and not labelled:
-            detail = f" Lines up to {skipped} were read as a title or a header."
-        raise FormatError(f"{path} lacks {count - len(found)} of the {count} answers.{detail}")
+        detail = f"The first is {name}-{first}. " if labelled else ""
+        detail += skipped if first == 1 or not labelled else ""
+        missing = count - len(found)
+        raise FormatError(f"{path} lacks {missing} of the {count} answers. {detail}".strip())
     return [found[number][1] for number in range(1, count + 1)]
 
 

@@ -69,7 +69,7 @@ def write_plan(
     }
     extras = [x for group in batches.values() for X in group for x in X]
     # Shuffled, so that answers to another plan do not give the witnesses equal answers.
-    order = rng.permutation(len(extras))
+    order = np.random.default_rng(list(fingerprint(schedule.U))).permutation(len(extras))
     places = iter(np.argsort(order).tolist())
     roles = {role: [[next(places) for _ in X] for X in group] for role, group in batches.items()}
     count = len(extras) + len(schedule)

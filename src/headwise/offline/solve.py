@@ -20,9 +20,9 @@ from headwise.recovery import as_claimed
 from headwise.result import Recovery
 
 ADVICE = (
-    "The layer may have more heads or a higher rank than planned, or a query bias, skip or offset "
-    "(plan with --affine); or the answers may have too few digits (about six are lost a head), or "
-    "a mistake."
+    "The layer may have more heads or a higher rank than planned, or fewer heads (plan with "
+    "--max-heads), or a query bias, skip or offset (--affine), or weights that need another --t. "
+    "Or the answers may have too few digits, as about six are lost a head, or a mistake."
 )
 
 

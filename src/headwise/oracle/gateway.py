@@ -94,7 +94,8 @@ class Gateway:
                 f"{total}. Raise `max_queries`."
             )
         size = self.batch_size(X.shape[1])
-        return np.concatenate([self._call(X[i : i + size]) for i in range(0, len(X), size)])
+        parts = [self._call(X[i : i + size]) for i in range(0, len(X), size)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _call(self, X: Array) -> Array:
         self.by_stage[self.stage] += len(X)

@@ -69,25 +69,32 @@ class Interpolator:
         self.findings = findings.limited_to(self.digits)
         piloting, drawing = rng.spawn(2)  # so that the schedule does not depend on the answers
         affine = is_affine(self._ask, gateway.dim, findings.scale, self.findings.digits, piloting)
-        t, count = self._pilot(method.t, claims, piloting)
+        bound = claims.heads
+        if bound is None and claims.max_heads is not None and claims.max_heads <= MAX_HEADS:
+            bound = claims.max_heads
+        t, count = self._pilot(method.t, bound, claims, piloting)
 
-        bound = claims.heads if claims.heads is not None else claims.max_heads
-        self.heads = count if bound is None else claims.heads
-        if self.heads is None and self.digits >= AMPLE:
+        self.heads = claims.heads
+        if self.heads is None and (bound is None or self.digits >= AMPLE):
             self.heads = count
-        self.schedule = draw_schedule(
-            gateway.dim,
-            (count or 0) if bound is None else bound,
-            t,
-            drawing,
-            direct=method.direct,
-            affine=affine,
-            rank=claims.rank,
-        )
+        try:
+            self.schedule = draw_schedule(
+                gateway.dim,
+                count if bound is None else bound,
+                t,
+                drawing,
+                direct=method.direct,
+                affine=affine,
+                rank=claims.rank,
+            )
+        except ValueError as error:  # past a limit, which another method may not have
+            raise Setback(str(error)) from None
         if 2 * self.schedule.heads + 1 > (gateway.max_length or np.inf):
             raise Setback(f"{self.schedule.heads} heads need sequences longer than `max_length`")
         if claims.rank is not None:
             self.advice = f"A head's rank may be above rank={claims.rank}. {self.advice}"
+        if method.t is not None:
+            self.advice += f" t={t:g} may not suit the weights: leave it out to have it chosen."
         self.method = replace(method, digits=self.digits, direct=self.schedule.direct, t=t)
 
     def attempt(self, number: int) -> Layer:
@@ -98,27 +105,29 @@ class Interpolator:
         return self.gateway.ask_balls(X)[:, 0]
 
     def _pilot(
-        self, t: float | None, claims: Claims, rng: np.random.Generator
-    ) -> tuple[float, int | None]:
-        bound = claims.heads if claims.heads is not None else claims.max_heads
-        room = min(MAX_HEADS, ((self.gateway.max_length or 2 * MAX_HEADS + 2) - 2) // 2)
+        self, given: float | None, bound: int | None, claims: Claims, rng: np.random.Generator
+    ) -> tuple[float, int]:
         # No more heads can be resolved than about one for every three digits.
-        most, d = min(room, self.digits // 3 if bound is None else bound), self.gateway.dim
-        if t is None:
+        most, d = min(MAX_HEADS, self.digits // 3 if bound is None else bound), self.gateway.dim
+        longest = min(2 * most + 1, (self.gateway.max_length or 2 * most + 2) - 1)
+        if (t := given) is None:
             guess = self.findings.scale**2 * d / 4
-            t, count = choose_scale(self._ask, d, guess, most, self.findings.digits, rng)
+            t, count = choose_scale(self._ask, d, guess, longest, self.findings.digits, rng)
         else:
-            count = count_heads(self._ask, d, t, most, self.findings.digits, rng)[0]
+            count = count_heads(self._ask, d, t, longest, self.findings.digits, rng)[0]
 
-        if count is None and bound is None:
-            limit = "`max_length`" if most == room < MAX_HEADS else "the precision"
-            raise Setback(f"no number of heads up to {most}, all that {limit} allows, fits")
-        if count is None and bound == most:
+        or_t = "" if given is None else f", or t={t:g} is too large for the weights"
+        if count is None and bound == longest // 2:
             name = "max_heads" if claims.heads is None else "heads"
             raise RecoveryError(
-                f"The answers show more than {bound} heads, but {name}={bound}. "
+                f"The answers show more than {bound} heads, but {name}={bound}{or_t}. "
                 f"Raise `{name}` or leave it out."
             )
-        if count is not None and self.digits >= max(AMPLE, 10 * most):
+        if count is None:
+            limit = "the precision" if longest // 2 == most else "`max_length`"
+            raise Setback(f"there are over {longest // 2} heads, more than {limit} allows{or_t}")
+        if longest < 2 * most:
+            self.advice += " And `max_length` must be at least 2H + 1."
+        elif self.digits >= max(AMPLE, 10 * most) and given is None:
             claims.require_heads(count)
         return t, count

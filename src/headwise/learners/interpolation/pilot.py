@@ -25,33 +25,38 @@ def is_affine(ask: Ask, dim: int, scale: float, digits: int, rng: np.random.Gene
 
 
 def count_heads(
-    ask: Ask, dim: int, t: float, most: int, digits: int, rng: np.random.Generator
+    ask: Ask, dim: int, t: float, longest: int, digits: int, rng: np.random.Generator
 ) -> tuple[int | None, float]:
-    """How many heads a few pairs show, or None if over `most`; and their largest score."""
+    """How many heads a few pairs show, or None if too many; and their largest score.
+
+    An even `longest`, the most copies of q to send, leaves no sample to test the last count.
+    """
     size = query_size(t)
     u, q = np.split(1.5 * unit(rng.standard_normal((PAIRS + 1, dim))), [PAIRS])
     column = Column(dyadic(t * u, t, BITS), dyadic(size * q[0], size, BITS))
     alone, answers = ask(column.q[None, None]), []
-    for m in range(1, 2 * most + 2):
+    for m in range(1, longest + 1):
         answers.append(ask(column.queries(m)))
-        if m % 2 == 0:
+        if m % 2 == 0 and m < longest:
             continue
         with working(digits):
             samples = np.stack(answers, axis=1) - objects([alone[0]])
             largest = max(abs(x) for x in [*alone, *samples.flat])
-            count = (m - 1) // 2
-            if all(poles.fits(row, count, noise_in(largest, digits)) for row in samples):
+            count = m // 2
+            if m % 2 == 0 or all(
+                poles.fits(row, count, noise_in(largest, digits)) for row in samples
+            ):
                 return count, _largest_score(samples[:, : 2 * count])
     return None, 0.0
 
 
 def choose_scale(
-    ask: Ask, dim: int, t: float, most: int, digits: int, rng: np.random.Generator
+    ask: Ask, dim: int, t: float, longest: int, digits: int, rng: np.random.Generator
 ) -> tuple[float, int | None]:
     """A power of two, starting from `t`, that gives scores a good spread; and the count there."""
     for remaining in reversed(range(5)):
         t = float(2 ** np.round(np.log2(t)))
-        count, largest = count_heads(ask, dim, t, most, digits, rng)
+        count, largest = count_heads(ask, dim, t, longest, digits, rng)
         if count is None and remaining == 4:  # scores in the hundreds leave no pole in sight
             t /= 2**20
             continue

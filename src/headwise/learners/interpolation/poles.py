@@ -23,6 +23,9 @@ class Poles:
     scores: Array
     values: Array
 
+    def in_order(self, order: Array) -> "Poles":
+        return Poles(*(np.take_along_axis(x, order, 1) for x in (self.scores, self.values)))
+
 
 def decode(samples: Array) -> Poles:
     """The poles of R(1..2H), for samples (pairs, 2H).

@@ -9,10 +9,9 @@ from headwise.arrays import Array, floats
 from headwise.errors import RecoveryError, Setback
 from headwise.learners.interpolation import poles
 from headwise.learners.interpolation.poles import Poles
-from headwise.precision import entries, matrix, objects
+from headwise.precision import entries, matrix, middle, objects
 
 INFLATIONS = 6
-middle = np.frompyfunc(arb.mid, 1, 1)
 
 
 class Prover:
@@ -52,7 +51,7 @@ class Prover:
                     "for these answers. Make them more precise, or try another `rng`."
                 )
             order[pair] = meets.argmax(axis=1)
-        return Poles(*(np.take_along_axis(x, order, 1) for x in (new.scores, new.values)))
+        return new.in_order(order)
 
     def _enclose(self, centre: Array, samples: Array) -> Array:
         """Krawczyk's test: a box that it maps into itself holds a solution for all the samples.

@@ -3,10 +3,10 @@
 import numpy as np
 
 from headwise.arrays import Array, floats
-from headwise.learners.interpolation.proofs import inverse_jacobian, middle
+from headwise.learners.interpolation.proofs import inverse_jacobian
 from headwise.learners.interpolation.reading import Reading
 from headwise.learners.interpolation.schedule import Schedule
-from headwise.precision import entries, matrix
+from headwise.precision import entries, matrix, middle
 
 
 def stability_constant(schedule: Schedule, reading: Reading) -> float:

@@ -11,17 +11,18 @@ from headwise.learners.interpolation.poles import Poles
 from headwise.learners.interpolation.reading import Ask, parameters, read
 from headwise.learners.interpolation.schedule import Schedule
 from headwise.models.layer import Head, Layer, Matrix
-from headwise.precision import FLOAT_DIGITS, mpfs, working
+from headwise.precision import FLOAT_DIGITS, middle, mpfs, working
 
 CLEAR = 1e-6  # a value labels a head if it is this much nearer than the next
 
 
 def solve(schedule: Schedule, ask: Ask, digits: int, heads: int | None) -> Layer:
     """The model behind the answers. If `heads` is None, the schedule's count is only a bound."""
-    reading = read(schedule, ask, _Midpoints(heads, digits), digits)
+    decoder = _Midpoints(heads, digits)
+    reading = read(schedule, ask, decoder, digits)
     with working(digits):
-        least = arb(10) ** (-digits // 2)  # a score with no digit in the first half is noise
-        for scores in reading.scores:
+        for h, scores in enumerate(reading.scores):
+            least = decoder.score_noise(h)
             _complete(scores, schedule.core, least)
             if all(abs(x.mid()) < least for x in scores.flat):
                 scores[:] = arb(0)
@@ -43,9 +44,18 @@ def noise_in(size: arb, digits: int) -> arb:
 class _Midpoints:
     def __init__(self, heads: int | None, digits: int) -> None:
         self.heads, self.digits = heads, digits
+        self._scatter: Array | None = None  # of each head's values, which every column reads anew
+
+    def score_noise(self, h: int) -> arb:
+        """A score of head h that is smaller than this cannot be told from zero."""
+        if self._scatter is None:  # one column: allow for the usual loss
+            return arb(10) ** min(6 * (self.heads or 0) + 3 - self.digits, -self.digits // 2)
+        return min(
+            100 * self._scatter[h] + arb(10) ** (3 - self.digits), arb(10) ** (-self.digits // 2)
+        )
 
     def decode(self, samples: Array) -> Poles:
-        samples = np.frompyfunc(arb.mid, 1, 1)(samples)
+        samples = middle(samples)
         if self.heads is None:
             # Samples are differences, and carry the rounding of answers at least as large.
             noise = noise_in(max((abs(x) for x in samples.flat), default=arb(0)), self.digits)
@@ -62,7 +72,12 @@ class _Midpoints:
             unsure = unsure[~sure]
         for pair, across in zip(unsure, self.decode(bridge[unsure]).scores, strict=True):
             order[pair] = _by_sum(known.scores[pair], new.scores[pair], weight * across)
-        return Poles(*(np.take_along_axis(x, order, 1) for x in (new.scores, new.values)))
+        matched = new.in_order(order)
+        if same_u and order.size:
+            gaps = np.abs(middle(matched.values - known.values)).max(axis=0)
+            scatter = middle(gaps / np.abs(middle(known.values)).max(axis=0))
+            self._scatter = scatter if self._scatter is None else np.maximum(self._scatter, scatter)
+        return matched
 
 
 def _by_value(known: Array, new: Array) -> tuple[Array, Array]:

@@ -30,13 +30,14 @@ class Mixer:
         """size · u·k_h(q) for each group's rows u and each last token q: (groups, q, H, m)."""
         _, m, d = self.rows.shape
         alone, count = self.g.alone(last), max(1, self.g.gateway.batch_size(m + 1) // len(last))
-        weights = []
-        for part in np.split(groups, range(count, len(groups), count)):
-            X = np.empty((len(part), len(last), m + 1, d))
+        answers = np.empty((len(groups), *alone.shape))
+        for at in range(0, len(groups), count):
+            u = size * self.rows[groups[at : at + count], None]
+            X = np.empty((len(u), len(last), m + 1, d))
             X[:, :, m] = last
-            np.add(size * self.rows[part, None], last[:, None], out=X[:, :, :m])
-            weights.append(self.g.ask(X) - alone)
-        mixed = np.concatenate(weights) @ self.unmix[groups]
+            np.add(u, last[:, None], out=X[:, :, :m])
+            np.subtract(self.g.ask(X), alone, out=answers[at : at + count])
+        mixed = np.array([x @ self.unmix[group] for x, group in zip(answers, groups, strict=True)])
         shares = mixed.reshape(len(groups), len(last), -1, m) / size
         own = 1 - shares.sum(axis=3, keepdims=True)
         return np.asarray(np.log(shares.clip(min=1e-9) / own.clip(min=1e-9)))

@@ -27,9 +27,14 @@ class Pairs:
 
     def __call__(self, u: Array, copies: int = 1) -> Array:
         """g for u of any leading shape. More copies of q lower every score by ln(copies)."""
-        X = np.tile(self.q, (*u.shape[:-1], 1 + copies, 1))
-        X[..., 0, :] += u
-        return np.asarray(self.ask(X) - self.alone(self.q))
+        flat, alone = u.reshape(-1, len(self.q)), self.alone(self.q)
+        answers, count = np.empty((len(flat), len(alone))), self.gateway.batch_size(1 + copies)
+        for at in range(0, len(flat), count):
+            X = np.empty((len(flat[at : at + count]), 1 + copies, len(self.q)))
+            X[:, 1:] = self.q
+            np.add(self.q, flat[at : at + count], out=X[:, 0])
+            np.subtract(self.ask(X), alone, out=answers[at : at + count])
+        return answers.reshape(*u.shape[:-1], -1)
 
     def ask(self, X: Array) -> Array:
         answers = self.gateway.ask(X.reshape(-1, *X.shape[-2:]), extreme=True)

@@ -12,7 +12,8 @@ from headwise.models.layer import Head, Matrix
 
 SPREAD = 0.6  # the RMS score of the strongest head in a class
 RANGE = 30  # heads within this factor of it share its queries
-BLOCK = 16  # columns asked at once, and the spare ones past the rank
+BLOCK = 16  # columns asked at once
+SPARE = 1.4  # rows and columns read for each unit of rank: with few to spare, noise is amplified
 PILOT = 4  # groups, and steps
 
 
@@ -77,15 +78,15 @@ def _read(
         sizes = np.linalg.svd(known, compute_uv=False)
         ranks = np.maximum(1, np.sum(sizes > 3 * noise * (np.sqrt(d) + np.sqrt(have)), axis=1))
         on_rank(int(ranks.max()))
-        if have == d or ranks.max() + BLOCK // 2 <= have:
+        if have == d or max(SPARE * ranks.max(), ranks.max() + 8) <= have:
             break
         g.gateway.expect(count * (have + 2 * BLOCK))
-        more = max(BLOCK, have // 4) if 2 * have < d else d
+        more = BLOCK * max(1, have // 32) if 2 * have < d else d
         known = np.concatenate([known, entries(groups, steps[have : have + more])], axis=2)
 
     if have == d:
         return [_unscale(Matrix(scores), g.basis, size, step) for scores in known]
-    few = groups[: -(-(ranks.max() + BLOCK) // m)]
+    few = groups[: -(-have // m)]
     g.gateway.expect(len(few) * (d - have))
     found = []
     for columns, rows, rank in zip(known, entries(few, steps[have:]), ranks, strict=True):

@@ -46,17 +46,19 @@ def find_values(
 
 def _factored(value: Array, noise: float, basis: Array) -> Matrix:
     """The value map as two factors, if a low rank leaves out no more than the noise."""
-    width = min(value.shape)
+    d, width = len(value), min(value.shape)
     for size in (16 << doubling for doubling in range((width // 32).bit_length())):
-        span = np.linalg.qr((basis[:size] @ value).T)[0]
-        inner = value @ span
-        # A span found from noisy rows misses a little more than the best one would.
-        if norm(value - inner @ span.T) < 2 * noise:
-            _, sizes, turn = np.linalg.svd(inner, full_matrices=False)
-            tails = np.sqrt(np.cumsum(sizes[::-1] ** 2))[::-1]
-            rank = max(1, int(np.sum(tails > noise)))
-            if rank + SPARE <= size:
-                return Matrix(inner @ turn[:rank].T, turn[:rank] @ span.T)
+        rows = basis[:size] @ value
+        span, core = np.linalg.qr(rows.T)
+        turn, sizes, _ = np.linalg.svd(core)
+        tails = np.sqrt(np.cumsum(sizes[::-1] ** 2) * d / size)[::-1]
+        rank = max(1, int(np.sum(tails > noise / 2)))
+        if 1.25 * rank + SPARE <= size:
+            span = span @ turn[:, :rank]
+            # Fitted once more, to all the rows, the span is as good as the noise allows.
+            span = np.linalg.qr(value.T @ np.linalg.qr(value @ span)[0])[0]
+            if norm(value - (left := value @ span) @ span.T) <= noise:
+                return Matrix(left, span.T)
     return Matrix(value)
 
 

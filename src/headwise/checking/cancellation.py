@@ -1,0 +1,45 @@
+"""How far errors in different heads can cancel on ordinary inputs. It needs no queries."""
+
+import numpy as np
+
+from headwise.arrays import Array, orthonormal, unit
+from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.response import pulls, rounding_gain, soft_inputs
+
+DIM = 4  # what cancels in the whole space cancels in a subspace too, so a small one errs safely
+
+
+def cancellation(layer: Layer, rng: np.random.Generator) -> Array:
+    """For each head, the largest factor by which the others can hide a change in it.
+
+    That is one over the sine of the least angle between its derivatives and all the others'.
+    """
+    small = _restricted(layer, orthonormal(min(layer.dim, DIM), layer.dim, rng), rng)
+    count = 3 * (small.dim + 2) ** 2
+    X = np.concatenate([soft_inputs(head, count, 3, 2.0, rng) for head in small.heads])
+    q = np.column_stack([X[:, -1], np.ones(len(X))])
+    weights = 1 / rounding_gain(small, X)[:, None]
+
+    def derivatives(head: Head) -> Array:
+        by_key = (pulls(head, X).mT @ X)[:, 0]
+        by_scoring = (by_key[:, :, None] * q[:, None]).reshape(len(X), -1)
+        return np.hstack([by_scoring, head.mean_token(X)])
+
+    blocks = [np.linalg.qr(weights * block)[0] for block in (*map(derivatives, small.heads), q)]
+    _, sizes, turn = np.linalg.svd(np.hstack(blocks), full_matrices=False)
+    inverse = np.split(turn.T / sizes.clip(min=1e-16), np.cumsum([b.shape[1] for b in blocks[:-1]]))
+    return np.array([np.linalg.norm(rows, 2) for rows in inverse[:-1]])
+
+
+def _restricted(layer: Layer, basis: Array, rng: np.random.Generator) -> Layer:
+    """The heads on tokens in the span of `basis`, read along one direction of the output."""
+    readout = unit(rng.standard_normal((1, layer.outputs))).T
+    heads = tuple(
+        Head(
+            Matrix(head.W.after(basis) @ basis.T),
+            basis @ head.bias,
+            Matrix(head.v.after(basis) @ readout),
+        )
+        for head in layer.heads
+    )
+    return Layer(heads, np.zeros((len(basis), 1)), np.zeros(1))
