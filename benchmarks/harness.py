@@ -8,6 +8,8 @@ from multiprocessing import get_context
 
 import numpy as np
 
+import headwise
+
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -46,6 +48,13 @@ class Meter:
 
     def elapsed(self):
         return time.perf_counter() - self._start
+
+
+def worst_errors(model, truth):
+    """The worst head's relative error in W, v and the query bias (absolute if there is none)."""
+    found = headwise.compare(model, truth)
+    errors = [max(getattr(m, name) for m in found.matched) for name in ("W", "v", "query_bias")]
+    return [np.inf] * 3 if found.unmatched else errors
 
 
 def peak_gigabytes():

@@ -3,7 +3,7 @@
 import sys
 
 import numpy as np
-from harness import MINILM, Meter, Table, alone, peak_gigabytes
+from harness import MINILM, Meter, Table, alone, peak_gigabytes, worst_errors
 
 import headwise
 
@@ -13,9 +13,8 @@ def trial(layer):
     meter = Meter(headwise.from_pretrained(MINILM, layer, readout=readout, dtype="float64"))
     result = headwise.recover(meter, 384, rng=layer, progress=False)
     outside, memory = 1 - meter.inside / meter.elapsed(), peak_gigabytes()
-    found = headwise.compare(result.model, headwise.read_weights(MINILM, layer, readout))
-    errors = [max(getattr(m, name) for m in found.matched) for name in ("W", "v", "query_bias")]
-    return len(found.matched), errors, meter.queries, outside, memory
+    errors = worst_errors(result.model, headwise.read_weights(MINILM, layer, readout))
+    return result.model.heads, errors, meter.queries, outside, memory
 
 
 if __name__ == "__main__":

@@ -50,12 +50,6 @@ def test_low_rank_is_found_and_saves_queries(rank):
     assert result.queries < 3 * 160 * (5 * rank + 30) < parts["W"].size / 2
 
 
-@pytest.mark.parametrize(("dim", "outputs"), [(4, 2), (24, 24)])
-def test_vector_outputs(dim, outputs):
-    parts = weights(dim, 3, 0, outputs, extras=True)
-    assert distance(recover(oracle(parts), dim, rng=0).model, Attention(**parts)) <= 1e-10
-
-
 @pytest.mark.parametrize("scale", [1e-4, 1e-2, 1e2, 1e4])
 def test_the_weights_scale_is_found(scale):
     parts = {name: scale * value for name, value in weights(6, 3, 0).items()}

@@ -13,6 +13,9 @@ EPSILON = 2.0**-53  # float64's rounding: no answer is taken to be better than t
 def norm(x: Array) -> float:
     """The Frobenius norm, safe from overflow and underflow in the squares."""
     x = floats(x)
+    with np.errstate(over="ignore", under="ignore"):
+        if 1e-140 < (plain := float(np.linalg.norm(x))) < 1e140:
+            return plain
     largest = float(np.abs(x).max(initial=0))
     return largest * float(np.linalg.norm(x / largest)) if largest else 0.0
 

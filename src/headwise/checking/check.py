@@ -40,8 +40,14 @@ def check(
     gateway.expect(sum(len(X) for g in groups for X in g) + AIMED_QUERIES * len(heads))
 
     ask, sample = gateway.ask if layer.digits is None else gateway.ask_balls, sampler(layer)
-    samples = [[sample(X, ask(X, extreme=n > 0)) for X in group] for n, group in enumerate(groups)]
-    return judge(layer, samples, findings, tol, lambda X: sample(X, ask(X, extreme=True)), rng)
+    samples = []
+    for parts in zip(*groups, strict=True):  # one batch for each length
+        answers = np.concatenate([ask(parts[0]), ask(np.concatenate(parts[1:]), extreme=True)])
+        samples.append(sample(np.concatenate(parts), answers))
+    labels = np.repeat(np.arange(len(groups)), [len(group[0]) for group in groups])
+    return judge(
+        layer, samples, labels, findings, tol, lambda X: sample(X, ask(X, extreme=True)), rng
+    )
 
 
 def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
@@ -61,20 +67,25 @@ def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
 
 def judge(
     layer: Layer,
-    groups: list[list[Sample]],
+    samples: list[Sample],
+    labels: Array,
     findings: Findings,
     tol: float | None,
     follow_up: Callable[[Array], Sample] | None,
     rng: np.random.Generator,
 ) -> Verdict:
-    """The verdict on groups of fresh samples. `follow_up` asks more, if that can be done."""
+    """The verdict on fresh samples, one for each length, whose rows are in the groups `labels`.
 
-    def group_error(group: list[Sample]) -> float:
-        missed = norm(np.concatenate([sample.residual for sample in group]))
-        return relative(missed, norm(np.concatenate([sample.answers for sample in group])))
+    `follow_up` asks more, if that can be done.
+    """
 
-    error = float(np.max([*map(group_error, groups), min(EPSILON, findings.noise)]))
-    spread = uncertainty(layer, [s for group in groups for s in group], findings, follow_up, rng)
+    def group_error(group: int) -> float:
+        rows = labels == group
+        missed = norm(np.concatenate([sample.residual[rows] for sample in samples]))
+        return relative(missed, norm(np.concatenate([sample.answers[rows] for sample in samples])))
+
+    error = float(np.max([*map(group_error, np.unique(labels)), min(EPSILON, findings.noise)]))
+    spread = uncertainty(layer, samples, findings, follow_up, rng)
     limit = min(findings.noise ** (1 / 3), 0.1) if tol is None else tol
     objection = None
     if not error <= limit:

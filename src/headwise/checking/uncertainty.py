@@ -38,7 +38,7 @@ def uncertainty(
     Ordinary queries miss errors that cancel between heads. Aimed queries, on which one head
     alone moves, miss errors that leave its boundary in place.
     """
-    rounded, samples = layer.rounded, _by_length(samples)
+    rounded = layer.rounded
     # Only the norms of a head's outputs matter here, so it may as well have few of them.
     slim = replace(rounded, heads=tuple(replace(h, v=h.v.narrowed()) for h in rounded.heads))
     weights = [1 / findings.expected(rounding_gain(slim, sample.X)) for sample in samples]
@@ -58,13 +58,6 @@ def uncertainty(
                 estimate = max(estimate / closest, _aimed(head, aims, follow_up))
         result.append(SAFETY * estimate)
     return np.array(result)
-
-
-def _by_length(samples: list[Sample]) -> list[Sample]:
-    groups: dict[int, list[Sample]] = {}
-    for sample in samples:
-        groups.setdefault(sample.X.shape[1], []).append(sample)
-    return [Sample(*map(np.concatenate, zip(*group, strict=True))) for group in groups.values()]
 
 
 def _closest(layer: Layer) -> list[float]:

@@ -55,8 +55,11 @@ def solve_plan(plan: Plan, written: list[Decimal], tol: float | None) -> Recover
             f"No model was found in answers right to {digits} digits: {setback}. {ADVICE}"
         ) from None
     sample = sampler(layer)
-    groups = [[sample(X, ask(X)[:, None])] for X in plan.batches("check")]
-    verdict = judge(layer, groups, findings, tol, None, np.random.default_rng(0))
+    batches = plan.batches("check")  # at each scale, a short batch and a long one
+    short, long = np.concatenate(batches[::2]), np.concatenate(batches[1::2])
+    samples = [sample(X, ask(X)[:, None]) for X in (short, long)]
+    labels = np.arange(len(short)) // len(batches[0])
+    verdict = judge(layer, samples, labels, findings, tol, None, np.random.default_rng(0))
     checks = sum(map(len, plan.roles["check"]))
     result = Recovery(
         model=wrap(layer),

@@ -62,6 +62,10 @@ class Gateway:
         """
         return floats(self._finite(X, extreme))
 
+    def spend(self, X: Array) -> Array:
+        """Like `ask` on extreme inputs, for a fresh array that the caller will not read again."""
+        return floats(self._finite(X, extreme=True, copy=False))
+
     def ask_balls(self, X: Array, *, extreme: bool = False) -> Array:
         """Like `ask`, with every digit that the oracle gave."""
         answers = self._finite(X, extreme)
@@ -69,10 +73,10 @@ class Gateway:
 
     def ask_unchecked(self, X: Array) -> Array:
         """The answers to X, which may hold NaN or infinity."""
-        return floats(self._answers(X))
+        return floats(self._answers(X.copy()))
 
-    def _finite(self, X: Array, extreme: bool) -> Array:
-        answers = self._answers(X)
+    def _finite(self, X: Array, extreme: bool, copy: bool = True) -> Array:
+        answers = self._answers(X.copy() if copy else X)
         bad = ~np.isfinite(floats(answers)).all(axis=1)
         if not bad.any():
             return answers
@@ -86,6 +90,7 @@ class Gateway:
         )
 
     def _answers(self, X: Array) -> Array:
+        """X must be a C-contiguous float64 array that the oracle is free to write to."""
         if self._max_queries is not None and self.queries + len(X) > self._max_queries:
             total = max(self._expected or 0, self.queries + len(X))
             raise BudgetExceeded(
@@ -101,10 +106,9 @@ class Gateway:
         self.by_stage[self.stage] += len(X)
         self.tokens += X.shape[0] * X.shape[1]
         self.largest_norm = max(self.largest_norm, float(lengths(X).max()))
-        batch = np.array(X, dtype=np.float64, order="C")  # a copy: the oracle may write to it
         try:
             with np.errstate(all="ignore"):  # overflow is judged from the answers
-                returned = self._oracle(batch)
+                returned = self._oracle(X)
         except OracleError:  # from a wrapper of ours, which has said what is wrong
             raise
         except Exception as error:

@@ -71,11 +71,8 @@ class Isolator:
         polishing = int(1.3 * dense) + 150 if dense < MAX_PARAMETERS else 0
         self.gateway.expect(dense + len(jumps.angles) * (7 * d + 60) + polishing)
         keys = rough_keys(g, jumps)
-        values, uniform = find_values(g, jumps, keys, rng)
-
-        heads = [_constant_key(key, value) for key, value in zip(keys, values, strict=True)]
-        if uniform is not None:
-            heads.append(_constant_key(np.zeros(d), uniform))
+        values = find_values(g, jumps, keys, rng)
+        heads = [_constant_key(*pair) for pair in zip([*keys, np.zeros(d)], values, strict=False)]
         self.claims.require_heads(len(heads))
 
         if heads and (mixer := find_mixer(g, [head.v for head in heads])):

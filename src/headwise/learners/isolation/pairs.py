@@ -37,7 +37,7 @@ class Pairs:
         return answers.reshape(*u.shape[:-1], -1)
 
     def ask(self, X: Array) -> Array:
-        answers = self.gateway.ask(X.reshape(-1, *X.shape[-2:]), extreme=True)
+        answers = self.gateway.spend(X.reshape(-1, *X.shape[-2:]))
         return answers.reshape(*X.shape[:-2], -1)
 
     def alone(self, q: Array) -> Array:

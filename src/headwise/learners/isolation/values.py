@@ -1,5 +1,7 @@
 """Values: far from the origin g is linear in each cell, and neighbouring cells differ by ±v_h."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from headwise.arrays import Array, dots, norm, rms, unit
@@ -13,26 +15,27 @@ from headwise.models.layer import Matrix
 TRIALS = 24  # random directions on which the heads found must explain g
 
 
-def find_values(
-    g: Pairs, jumps: Jumps, keys: Array, rng: np.random.Generator
-) -> tuple[list[Matrix], Matrix | None]:
-    """Each head's v, and the v of a head that attends uniformly, if there is one."""
+def find_values(g: Pairs, jumps: Jumps, keys: Array, rng: np.random.Generator) -> list[Matrix]:
+    """Each key's v, and then that of a head that attends uniformly, if there is one."""
     normals = unit(keys)
     # The order of the jumps is surer than the rough keys, which need only say which way is on.
     rising = dots(normals, jumps.at(jumps.angles + np.pi / 2)) > 0
     on = np.tri(len(keys) + 1, len(keys), -1, bool) == rising
     centres = [_centre(normals, side) for side in on] if len(keys) else [jumps.plane[0]]
-    gradients = np.array([_gradient(g, jumps.radius, u, normals) for u in centres])
-    values = np.diff(gradients, axis=0) * np.where(on[0], -1, 1)[:, None, None]
-    rest = gradients[0] - values[on[0]].sum(axis=0)
+    # Values stay in the coordinates of g.basis until they are factored, which saves turning them.
+    gradients = [_gradient(g, jumps.radius, u, normals) for u in centres]
+    sides = zip(pairwise(gradients), rising, strict=True)
+    values = [after - before if up else before - after for (before, after), up in sides]
+    rest = gradients[0] - sum(value for value, up in zip(values, rising, strict=True) if not up)
 
     # Directions near a boundary are left out, since the keys are rough.
-    u = rng.standard_normal((20 * TRIALS, len(g.q)))
-    u = jumps.radius * u[np.argsort(-np.abs(u @ normals.T).min(axis=1, initial=np.inf))[:TRIALS]]
+    z, turned = rng.standard_normal((20 * TRIALS, len(g.q))), g.basis @ normals.T
+    z = jumps.radius * z[np.argsort(-np.abs(z @ turned).min(axis=1, initial=np.inf))[:TRIALS]]
+    u = z @ g.basis
     answers = g(u)
-    size = jumps.radius * max(map(norm, gradients))
+    size = jumps.radius * max(norm(gradients[0]), norm(gradients[-1]), *map(norm, values))
     visible = VISIBLE * float(g.findings.expected(np.array(size)))
-    predicted = u @ rest + np.einsum("bh,hbk->bk", u @ normals.T > 0, u @ values)
+    predicted = z @ rest + sum((z * (z @ turned[:, [h]] > 0)) @ v for h, v in enumerate(values))
     if (unexplained := rms(answers - predicted)) > visible * max(map(norm, centres)):
         raise Setback("the heads found do not explain the answers on large tokens")
 
@@ -40,25 +43,32 @@ def find_values(
     uniform = rms(g(u[:4], copies=2) - answers[:4]) > visible
     # For standard normal u, what is unexplained is about the norm of the values' error.
     noise = 3 * unexplained / jumps.radius
-    found = [_factored(value, noise, g.basis) for value in values]
-    return found, _factored(2 * rest, 2 * noise, g.basis) if uniform else None
+    found: list[Matrix] = []
+    for value in values:
+        found.append(_factored(value, noise, found[-1].width if found else 0))
+    if uniform:
+        found.append(_factored(2 * rest, 2 * noise, 0))
+    return [matrix.T.times(g.basis).T for matrix in found]
 
 
-def _factored(value: Array, noise: float, basis: Array) -> Matrix:
-    """The value map as two factors, if a low rank leaves out no more than the noise."""
+def _factored(value: Array, noise: float, likely: int) -> Matrix:
+    """The matrix as two factors, if a low rank leaves out no more than the noise.
+
+    Its rows are along random directions, so the first few span it. `likely` is a guess at its rank.
+    """
     d, width = len(value), min(value.shape)
-    for size in (16 << doubling for doubling in range((width // 32).bit_length())):
-        rows = basis[:size] @ value
-        span, core = np.linalg.qr(rows.T)
+    size = 2 * SPARE + (0 if likely == width else likely + likely // 4)
+    while 2 * size <= width:
+        span, core = np.linalg.qr(value[:size].T)
         turn, sizes, _ = np.linalg.svd(core)
         tails = np.sqrt(np.cumsum(sizes[::-1] ** 2) * d / size)[::-1]
         rank = max(1, int(np.sum(tails > noise / 2)))
         if 1.25 * rank + SPARE <= size:
-            span = span @ turn[:, :rank]
             # Fitted once more, to all the rows, the span is as good as the noise allows.
-            span = np.linalg.qr(value.T @ np.linalg.qr(value @ span)[0])[0]
-            if norm(value - (left := value @ span) @ span.T) <= noise:
-                return Matrix(left, span.T)
+            left = np.linalg.qr(value @ (span @ turn[:, :rank]))[0]
+            if norm(value - left @ (right := left.T @ value)) <= noise:
+                return Matrix(left, right)
+        size *= 2
     return Matrix(value)
 
 
@@ -71,5 +81,9 @@ def _centre(normals: Array, on: Array) -> Array:
 
 def _gradient(g: Pairs, radius: float, u: Array, normals: Array) -> Array:
     sizes = radius * room(u, normals, g.basis, 1 / 2)[:, None]
-    answers = g(radius * u + np.vstack([sizes * g.basis, 0 * u]))
-    return np.asarray(g.basis.T @ ((answers[:-1] - answers[-1]) / sizes))
+    points = sizes * g.basis
+    points += radius * u
+    answers = g(points)
+    answers -= g(radius * u)
+    answers /= sizes
+    return answers
