@@ -48,3 +48,26 @@ def test_a_subclass_runs_its_own_forward():
     np.testing.assert_allclose(from_torch(module)(x.numpy()), module(x)[:, -1].detach(), atol=1e-12)
     with pytest.raises(TypeError, match="cannot be read"):
         read_weights(module)
+
+
+class HandWritten(torch.nn.Module):
+    """Its one Linear does not take the tokens, and it keeps its last attention weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = torch.nn.Parameter(torch.randn(8, 3).double() / 3)
+        self.outer = torch.nn.Linear(3, 8, dtype=torch.float64)
+
+    def forward(self, x):
+        z = x @ self.inner
+        self.kept = (z @ z.mT).softmax(-1)
+        return self.outer(self.kept @ z)
+
+
+def test_a_hand_written_module_that_has_been_run():
+    torch.manual_seed(0)
+    module = HandWritten()
+    expected = module(x)[:, -1].detach()
+    assert from_torch(module).dim is None
+    model = recover(from_torch(module, dim=8), rng=0).model
+    np.testing.assert_allclose(model(x.numpy()), expected, atol=1e-10)

@@ -44,6 +44,12 @@ def test_heads_of_very_different_sizes(sizes, extras):
     recovered(parts, error=1e-8)
 
 
+def test_a_large_bias_in_float32():
+    parts = weights(32, 3, 0, 64, rank=8, extras=True)
+    parts["query_bias"] *= 100
+    assert recovered(parts, torch.float32, 1).error < 1e-3
+
+
 def test_a_limit_on_length():
     recovered(weights(20, 2, 0, 64, extras=True), max_length=3)
 

@@ -5,6 +5,7 @@ from headwise.adapters.pretrained import from_pretrained
 from headwise.adapters.torch import from_torch
 from headwise.adapters.weights import read_weights
 from headwise.errors import BudgetExceeded, FormatError, HeadwiseError, OracleError, RecoveryError
+from headwise.learners.fit import Fit
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
 from headwise.models.attention import Attention, load
@@ -17,6 +18,7 @@ from headwise.stability import enclose
 __all__ = [
     "Attention",
     "BudgetExceeded",
+    "Fit",
     "FormatError",
     "HeadwiseError",
     "Interpolation",

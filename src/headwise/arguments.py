@@ -33,6 +33,16 @@ def tolerance(value: object) -> float:
     return float(value)
 
 
+def largest_norm(value: object) -> float:
+    if value is None:
+        return math.inf
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"max_norm must be a number, not {value!r}")
+    if not float(value) > 0:
+        raise ValueError(f"max_norm must be positive, not {value}")
+    return float(value)
+
+
 def whole_digits(value: object) -> int:
     if (digits := whole("digits", value, 1)) > MAX_DIGITS:
         raise ValueError(f"digits must be at most {MAX_DIGITS}, not {digits}")

@@ -34,3 +34,7 @@ class FormatError(HeadwiseError, ValueError):
 
 class Setback(Exception):
     """One attempt failed, and other random choices may succeed. Users never see it raised."""
+
+
+class LateSetback(Setback):
+    """One that has cost a whole run, as a model that fails the check does."""

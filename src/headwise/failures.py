@@ -9,20 +9,25 @@ from headwise.result import Recovery
 
 @dataclass
 class Failures:
+    """One method's."""
+
+    method: str
     rejected: list[tuple[Recovery, str]] = field(default_factory=list)  # with the objection
     setbacks: list[str] = field(default_factory=list)
     advice: str = ""
 
-    def best(self) -> Recovery | None:
-        return min((result for result, _ in self.rejected), key=lambda r: r.error, default=None)
+    def __str__(self) -> str:
+        best = min(self.rejected, key=lambda pair: pair[0].error, default=None)
+        return f"{self.method}: {best[1] if best else mode(self.setbacks)}. {self.advice}".strip()
 
-    def error(self, queries: int) -> RecoveryError:
-        if not self.rejected:
-            message = f"No model was found in {queries:,} queries: {mode(self.setbacks)}."
-            return RecoveryError(f"{message} {self.advice}".strip())
-        best, objection = min(self.rejected, key=lambda pair: pair[0].error)
-        return RecoveryError(
-            f"No model passed the check, in {queries:,} queries: {objection}. {self.advice} "
-            "`.partial` on this error holds the best model, and `tol` sets what passes.",
-            best,
-        )
+
+def best_rejected(failures: list[Failures]) -> Recovery | None:
+    results = (result for each in failures for result, _ in each.rejected)
+    return min(results, key=lambda result: result.error, default=None)
+
+
+def no_model(failures: list[Failures], queries: int) -> RecoveryError:
+    lines = [f"No model passed the check, in {queries:,} queries.", *map(str, failures)]
+    if best := best_rejected(failures):
+        lines.append("`.partial` on this error holds the best model, and `tol` sets what passes.")
+    return RecoveryError("\n".join(lines), best)

@@ -5,21 +5,25 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arguments import Claims, Seed, tolerance
-from headwise.checking.check import check
-from headwise.errors import OracleError, RecoveryError, Setback
-from headwise.failures import Failures
+from headwise.checking.check import check, check_within
+from headwise.errors import LateSetback, OracleError, RecoveryError, Setback
+from headwise.failures import Failures, best_rejected, no_model
+from headwise.learners.attempt import Attempt
+from headwise.learners.fit import Fit, Fitter, too_large
 from headwise.learners.interpolation import AMPLE, Interpolation, Interpolator
 from headwise.learners.isolation import Isolation, Isolator
 from headwise.models.attention import Attention, unwrap, wrap
+from headwise.models.canonical import canonical
 from headwise.oracle.gateway import Gateway, Oracle
 from headwise.oracle.probe import Findings, probe
 from headwise.precision import FLOAT_DIGITS
 from headwise.progress import Reporter, reporter
 from headwise.result import Recovery, ranks
 
-Method = Isolation | Interpolation
+Method = Isolation | Interpolation | Fit
+Learner = Isolator | Interpolator | Fitter
 
-CHECKS = 3  # a model that fails the check has cost a whole run
+RUNS = 3  # attempts that may go all the way and then fail
 
 
 def recover(
@@ -29,6 +33,7 @@ def recover(
     heads: int | None = None,
     max_heads: int | None = None,
     rank: int | None = None,
+    max_norm: float | None = None,
     max_length: int | None = None,
     tol: float | None = None,
     method: Method | None = None,
@@ -41,13 +46,15 @@ def recover(
 
     Args:
         oracle: maps a float64 array (batch, n, dim) to the last token's output, (batch,) or
-            (batch, k). It must accept tokens of any size.
+            (batch, k). It must accept tokens of any size, up to `max_norm`.
         dim: the tokens' dimension, unless the oracle has a `dim` attribute.
         heads, max_heads, rank: the head count, a bound on it, and a bound on each W's rank.
             None is needed. A layer that contradicts one is refused.
+        max_norm: a limit on each token's norm. Only `Fit` works within one.
         max_length: the longest sequence to send, at least 3.
         tol: the largest `.error` to accept. None: the cube root of the noise, at most 0.1.
-        method: the learner. None chooses from the measured precision.
+        method: the learner. None chooses from the measured precision and the limits, and
+            falls back on the next when one fails.
         max_queries: a limit on the sequences asked, which is never passed.
         batch_size: the most sequences in one call. None: about 2 MB of them.
         rng: a seed or a NumPy generator.
@@ -64,9 +71,16 @@ def recover(
     claims, generator = Claims(heads, max_heads, rank), np.random.default_rng(rng)
     tol = None if tol is None else tolerance(tol)
     if method is not None and not isinstance(method, Method):
-        raise TypeError(f"method must be None, Isolation() or Interpolation(), not {method!r}")
+        raise TypeError(
+            f"method must be None, Isolation(), Interpolation() or Fit(): not {method!r}"
+        )
     with reporter(progress) as report:
-        gateway = Gateway(oracle, dim, max_length, max_queries, batch_size, report)
+        gateway = Gateway(oracle, dim, max_length, max_queries, batch_size, report, max_norm)
+        bounded = gateway.bounds.norm < np.inf
+        if bounded and isinstance(method, Isolation | Interpolation):
+            raise ValueError(f"{type(method).__name__} cannot work within max_norm; use Fit")
+        if (bounded or isinstance(method, Fit)) and (reason := too_large(gateway.dim, 1, heads)):
+            raise RecoveryError(f"{reason}.{' No other method works within max_norm.' * bounded}")
         return _search(method, gateway, claims, tol, generator)
 
 
@@ -96,7 +110,7 @@ def verify(
                 f"The oracle has {gateway.outputs} outputs, and the model {layer.outputs}."
             )
         try:
-            result, objection = _checked(model, None, gateway, findings, tol, generator)
+            result, objection = _checked(Attempt(layer), None, gateway, findings, tol, generator)
         except Setback as setback:
             raise RecoveryError(f"The check could not be run: {setback}.") from None
     if objection:
@@ -113,56 +127,71 @@ def _search(
 ) -> Recovery:
     """Try each suitable method until a model passes the check."""
     findings = probe(gateway, rng)
-    methods: list[Method] = [Isolation()] if method is None else [method]
-    if method is None and findings.digits >= AMPLE and gateway.outputs == 1:
-        methods.insert(0, Interpolation())
-    failures = Failures()
+    failures: list[Failures] = []
     try:
-        for choice in methods:
+        for choice in _methods(gateway, findings) if method is None else [method]:
+            failures.append(failed := Failures(type(choice).__name__))
             try:
-                learner: Interpolator | Isolator = (
-                    Interpolator(choice, gateway, findings, claims, rng)
-                    if isinstance(choice, Interpolation)
-                    else Isolator(gateway, findings, claims, rng)
-                )
+                learner = _learner(choice, gateway, findings, claims, rng)
             except Setback as setback:
-                failures.setbacks.append(str(setback))
+                failed.setbacks.append(str(setback))
                 continue
-            failures.advice = learner.advice
-            if result := _attempts(learner, gateway, tol, failures, rng):
+            failed.advice = learner.advice
+            if result := _attempts(learner, gateway, tol, failed, rng):
                 _require_sequences(result, gateway, claims)
                 return as_claimed(result, claims)
-        raise failures.error(gateway.queries)
+        raise no_model(failures, gateway.queries)
     except RecoveryError as error:
-        error.partial = error.partial or failures.best()
+        error.partial = error.partial or best_rejected(failures)
         raise
 
 
+def _methods(gateway: Gateway, findings: Findings) -> list[Method]:
+    if gateway.bounds.norm < np.inf:
+        return [Fit()]
+    if findings.digits >= AMPLE and gateway.outputs == 1:
+        return [Interpolation(), Isolation(), Fit()]
+    return [Isolation(), Fit()]
+
+
+def _learner(
+    method: Method, gateway: Gateway, findings: Findings, claims: Claims, rng: np.random.Generator
+) -> Learner:
+    if isinstance(method, Interpolation):
+        return Interpolator(method, gateway, findings, claims, rng)
+    return (Fitter if isinstance(method, Fit) else Isolator)(gateway, findings, claims, rng)
+
+
 def _attempts(
-    learner: Interpolator | Isolator,
+    learner: Learner,
     gateway: Gateway,
     tol: float | None,
-    failures: Failures,
+    failed: Failures,
     rng: np.random.Generator,
 ) -> Recovery | None:
+    runs = 0
     for number in range(learner.attempts):
+        if runs == RUNS:
+            break
         gateway.stage = "learn"
         try:
-            model = wrap(learner.attempt(number))
-            result, objection = _checked(model, learner.method, gateway, learner.findings, tol, rng)
+            attempt = learner.attempt(number)
+            result, objection = _checked(
+                attempt, learner.method, gateway, learner.findings, tol, rng
+            )
         except Setback as setback:
-            failures.setbacks.append(str(setback))
+            failed.setbacks.append(str(setback))
+            runs += isinstance(setback, LateSetback)
             continue
         if not objection:
             return result
-        failures.rejected.append((result, objection))
-        if len(failures.rejected) >= CHECKS:
-            break
+        failed.rejected.append((result, objection))
+        runs += 1
     return None
 
 
 def _checked(
-    model: Attention,
+    attempt: Attempt,
     method: Method | None,
     gateway: Gateway,
     findings: Findings,
@@ -170,11 +199,16 @@ def _checked(
     rng: np.random.Generator,
 ) -> tuple[Recovery, str | None]:
     gateway.stage = "check"
-    model = model.canonical()
-    findings = findings.limited_to(model.digits or FLOAT_DIGITS)
-    verdict = check(unwrap(model), gateway, findings, tol, rng)
+    layer = canonical(attempt.layer)
+    findings = findings.limited_to(layer.digits or FLOAT_DIGITS)
+    if attempt.draw is None or attempt.uncertainty is None:
+        verdict = check(layer, gateway, findings, tol, rng)
+    else:
+        # Heads that have just been merged were not told apart, so they have no figure.
+        spread = np.array([attempt.uncertainty.get(head, np.inf) for head in layer.heads])
+        verdict = check_within(layer, gateway, findings, tol, attempt.draw, spread)
     result = Recovery(
-        model=model,
+        model=wrap(layer),
         queries=gateway.queries,
         tokens=gateway.tokens,
         largest_norm=gateway.largest_norm,

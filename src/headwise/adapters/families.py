@@ -106,6 +106,7 @@ FAMILIES = (
         rotary=True,
     ),
 )
+CLASSES = [name for family in FAMILIES for name in family.classes]
 
 
 def family_of(module: object) -> Family | None:

@@ -54,8 +54,10 @@ def attention_module(name_or_folder: str | os.PathLike[str], layer: int) -> torc
 
     name, layer = os.fspath(name_or_folder), whole("layer", layer, 0)
     looks_local = isinstance(name_or_folder, os.PathLike) or name.startswith((".", "/", "~"))
-    if (looks_local or name.count("/") > 1) and not Path(name).is_dir():
-        raise FileNotFoundError(f"there is no folder {name}")
+    if looks_local or name.count("/") > 1 or Path(name).is_dir():
+        name = str(Path(name).expanduser())
+        if not Path(name, "config.json").is_file():
+            raise FileNotFoundError(f"there is no folder {name} with a config.json in it")
     # Read as plain data first, so that any other family gets our message and not a prompt.
     kind = PretrainedConfig.get_config_dict(name)[0].get("model_type")
     if kind not in PLACES:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from numpy.typing import ArrayLike
 
 from headwise.adapters.extras import require
-from headwise.arguments import readout_vector, real_array
+from headwise.arguments import readout_vector, real_array, whole
 from headwise.arrays import Array, dots
+from headwise.errors import OracleError
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +24,7 @@ def from_torch(
     readout: ArrayLike | None = None,
     dtype: object = None,
     positions: str | None = None,
+    dim: int | None = None,
 ) -> TorchOracle:
     """An oracle that runs a copy of a module, in eval mode on the module's device.
 
@@ -33,9 +35,10 @@ def from_torch(
         readout: a vector. The answer is then its inner product with the output, a scalar.
         dtype: the type that the copy computes in, such as "float64". None keeps the module's.
         positions: "zero" puts every token of a rotary layer at position 0. Such a layer needs it.
+        dim: the tokens' dimension, for a module that does not show it.
     """
     require("torch")
-    from headwise.adapters.families import family_of
+    from headwise.adapters.families import CLASSES, family_of
 
     family = family_of(module)
     if positions not in (None, "zero"):
@@ -47,8 +50,19 @@ def from_torch(
         )
     if positions and not family:
         raise ValueError("`positions` goes with the supported Hugging Face families only")
-    layer = copy.deepcopy(module).eval().requires_grad_(False)
-    return TorchOracle(layer, family, readout, None if dtype is None else float_type(dtype))
+    if not family and type(module).__module__.startswith("transformers."):
+        raise TypeError(
+            f"{type(module).__name__} is not a supported attention module. Those are: "
+            f"{', '.join(CLASSES)}. For one layer of a whole model, use from_pretrained."
+        )
+    # A tensor kept from an earlier forward pass cannot be deep-copied, so copy it detached.
+    kept = (x for part in module.modules() for x in (*vars(part).values(), *part.buffers(False)))
+    memo = {id(x): x.detach().clone() for x in kept if getattr(x, "grad_fn", None)}
+    layer = copy.deepcopy(module, memo).eval().requires_grad_(False)
+    oracle = TorchOracle(layer, family, readout, None if dtype is None else float_type(dtype))
+    if dim is not None and not family:
+        oracle.dim = whole("dim", dim, 1)
+    return oracle
 
 
 class TorchOracle:
@@ -90,9 +104,13 @@ class TorchOracle:
         return dots(output, self._readout)
 
     def _plain(self, x: torch.Tensor) -> torch.Tensor:
+        import torch
+
         def run(x: torch.Tensor) -> torch.Tensor:
             y = self._module(x)
-            output: torch.Tensor = y[0] if isinstance(y, tuple | list) else y
+            output = y[0] if isinstance(y, tuple | list) else y
+            if not isinstance(output, torch.Tensor):
+                raise OracleError(f"The module must return a tensor, not {type(output).__name__}.")
             return output
 
         y = run(x)
@@ -107,8 +125,14 @@ class TorchOracle:
 
 def _input_width(module: torch.nn.Module) -> int | None:
     """The tokens' dimension, if every part of the module that declares one agrees."""
-    names = ("in_features", "embed_dim")
-    widths = {getattr(part, name, None) for part in module.modules() for name in names} - {None}
+    if isinstance(width := getattr(module, "embed_dim", None), int):
+        return width
+    # A part with a matrix of its own, and no word on which side is the input, adds a None.
+    widths = {
+        getattr(part, "in_features", getattr(part, "embed_dim", None))
+        for part in module.modules()
+        if any(p.ndim > 1 for p in part.parameters(False))
+    }
     return widths.pop() if len(widths) == 1 else None
 
 

@@ -35,7 +35,7 @@ def read_weights(
     The key bias cancels in the softmax. A rotary layer is read at position 0.
     """
     require("torch")
-    from headwise.adapters.families import FAMILIES, family_of
+    from headwise.adapters.families import CLASSES, family_of
 
     if isinstance(module_or_name, str | os.PathLike):
         module = attention_module(module_or_name, layer)
@@ -46,7 +46,7 @@ def read_weights(
     if not (family := family_of(module)):
         raise TypeError(
             f"The weights of a {type(module).__name__} cannot be read. Supported attention "
-            f"modules: {', '.join(name for known in FAMILIES for name in known.classes)}."
+            f"modules: {', '.join(CLASSES)}."
         )
     parts = family.projections(module)
     (Q, b_q), (K, _), (Val, b_v), (O, b_o) = map(  # noqa: E741

@@ -18,6 +18,8 @@ from headwise.precision import working
 LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
 PLAIN = 8  # queries at each length and scale
 SOFT = 5  # queries at each length for each head
+LIMITED = 128  # queries at each length, where no others can be aimed
+NOISE_SLACK = 10  # the probe's figure for the noise is rough, and is taken on softer scores
 UNKNOWN = 0.05  # past this, ten times a head's uncertainty is no useful bound on its error
 
 
@@ -48,6 +50,25 @@ def check(
     return judge(
         layer, samples, labels, findings, tol, lambda X: sample(X, ask(X, extreme=True)), rng
     )
+
+
+def check_within(
+    layer: Layer,
+    gateway: Gateway,
+    findings: Findings,
+    tol: float | None,
+    draw: Callable[[int, int], Array],
+    spread: Array,
+) -> Verdict:
+    """The check for a model learnt on limited inputs, which `draw` gives, with its own `spread`."""
+    gateway.expect(LIMITED * len(LENGTHS))
+    sample, error = sampler(layer), EPSILON
+    for n in LENGTHS:
+        X = draw(LIMITED, min(n, gateway.max_length or n))
+        fresh = sample(X, gateway.ask(X, extreme=True))
+        error = max(error, relative(norm(fresh.residual), norm(fresh.answers)))
+    # The learner's figures hold only if nothing but noise is left, at other lengths too.
+    return _verdict(error, spread * max(1, error / (NOISE_SLACK * findings.noise)), findings, tol)
 
 
 def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
@@ -86,6 +107,10 @@ def judge(
 
     error = float(np.max([*map(group_error, np.unique(labels)), min(EPSILON, findings.noise)]))
     spread = uncertainty(layer, samples, findings, follow_up, rng)
+    return _verdict(error, spread, findings, tol)
+
+
+def _verdict(error: float, spread: Array, findings: Findings, tol: float | None) -> Verdict:
     limit = min(findings.noise ** (1 / 3), 0.1) if tol is None else tol
     objection = None
     if not error <= limit:

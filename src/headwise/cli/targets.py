@@ -40,7 +40,7 @@ def open_target(
     if kind == "script":
         oracle = _from_script(target)
         if "torch" in sys.modules and isinstance(oracle, sys.modules["torch"].nn.Module):
-            return from_torch(oracle, dtype=dtype, positions=positions)
+            return from_torch(oracle, dtype=dtype, positions=positions, dim=dim)
     else:
         oracle = from_onnx(target, dim=dim) if kind == "onnx" else load(target)
     if dtype is not None or positions is not None:

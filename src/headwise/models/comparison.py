@@ -21,7 +21,7 @@ class Match:
 
     Errors are Frobenius norms relative to the second model's, or absolute where that is zero.
     `error` is what `Recovery.uncertainty` estimates: the larger of v's error and the joint
-    error of W and the query bias.
+    error of W and the query bias, which is absolute if they are zero in either model.
     """
 
     a: int
@@ -145,7 +145,8 @@ def _error(found: Array, reference: Array) -> float:
 def _match(a: int, b: int, g: Head, h: Head) -> Match:
     v = _error(g.v.dense(), h.v.dense())
     W, bias = _error(g.W.dense(), h.W.dense()), _error(g.bias, h.bias)
-    return Match(a, b, W, bias, v, max(v, _error(g.scoring(), h.scoring())))
+    joint = relative(norm(g.scoring() - h.scoring()), h.strength if g.strength else 0)
+    return Match(a, b, W, bias, v, max(v, joint))
 
 
 def _linear_errors(x: Layer, y: Layer) -> tuple[float, float]:

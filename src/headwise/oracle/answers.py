@@ -23,7 +23,12 @@ def read_answers(returned: object, shape: tuple[int, ...], outputs: int | None) 
 
     if answers.shape[:2] == (batch, length):
         cause = "That looks like every position's output: return the last one, `output[:, -1]`."
-        outputs = None
+        if outputs and outputs > 1:
+            raise OracleError(
+                f"The oracle returned {outputs} numbers a sequence before, and now shape "
+                f"{answers.shape} for an input of shape {shape}; expected ({batch},), or "
+                f"({batch}, k) with one k for every length. {cause}"
+            )
     elif answers.shape[:1] == (batch,):
         cause = "Each answer must be one number, or one vector of a fixed length."
     else:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headwise.arguments import optional_whole, whole
+from headwise.arguments import largest_norm, optional_whole, whole
 from headwise.arrays import Array, floats, lengths
-from headwise.errors import BudgetExceeded, OracleError, Setback
+from headwise.errors import BudgetExceeded, OracleError, RecoveryError, Setback
 from headwise.oracle.answers import read_answers
+from headwise.oracle.bounds import Bounds
 from headwise.precision import balls, digits_held
 from headwise.progress import Progress, Reporter
 
@@ -28,11 +29,13 @@ class Gateway:
         max_queries: int | None,
         batch_size: int | None,
         report: Reporter,
+        max_norm: float | None = None,
     ) -> None:
         if not callable(oracle):
             raise TypeError(f"the oracle must be callable, not {type(oracle).__name__}")
         self.dim = _dimension(dim, getattr(oracle, "dim", None))
         self.max_length = optional_whole("max_length", max_length, SHORTEST_LIMIT)
+        self.bounds = Bounds(largest_norm(max_norm))
         self._max_queries = optional_whole("max_queries", max_queries, 0)
         self._batch_size = optional_whole("batch_size", batch_size, 1)
         self._oracle, self._report = oracle, report
@@ -103,9 +106,11 @@ class Gateway:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _call(self, X: Array) -> Array:
+        if (longest := float(lengths(X).max())) > self.bounds.norm:
+            raise RecoveryError(f"This needs a token of norm {longest:.1e}, past `max_norm`.")
         self.by_stage[self.stage] += len(X)
         self.tokens += X.shape[0] * X.shape[1]
-        self.largest_norm = max(self.largest_norm, float(lengths(X).max()))
+        self.largest_norm = max(self.largest_norm, longest)
         try:
             with np.errstate(all="ignore"):  # overflow is judged from the answers
                 returned = self._oracle(X)
@@ -127,7 +132,7 @@ class Gateway:
             return (
                 "It must take a float64 NumPy array of shape (batch, n, dim), and return shape "
                 "(batch,) or (batch, k). Check `dim`, and that it takes a batch and not one "
-                "sequence. For a torch module, use headwise.from_torch."
+                "sequence. A torch module goes through headwise.from_torch, which calls module(x)."
             )
         return (
             f"It answered earlier queries. These tokens have norms up to {lengths(X).max():.0e}, "

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, norm, relative, rms
+from headwise.arrays import EPSILON, Array, lengths, norm, relative, rms
 from headwise.errors import OracleError, RecoveryError
 from headwise.oracle.digits import digit_queries, right_digits
 from headwise.oracle.gateway import Gateway
@@ -38,7 +38,7 @@ class Findings:
 
 
 def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
-    X = rng.standard_normal((SAMPLES, 3, gateway.dim))
+    X = gateway.bounds.shrink(rng.standard_normal((SAMPLES, 3, gateway.dim)))
     answers = gateway.ask(X)
     offset = gateway.ask(np.zeros((1, 1, gateway.dim)))[0]
     spread = rms(answers - offset)
@@ -50,7 +50,7 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
     floor = _bend(gateway, 1.0, rng)[0]
     scale = _soft_scale(gateway, X[:4], offset, floor)
     if scale != 1:
-        X = scale * X
+        X = gateway.bounds.clamp(scale * rng.standard_normal(X.shape))
         answers = gateway.ask(X)
         floor = _bend(gateway, scale, rng)[0]
     size = rms(answers - offset)
@@ -75,7 +75,7 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
         precision = max(precision, relative(reordered, size))
     noise = relative(max(floor, reordered), rms(answers))
     noise, digits = max(noise, EPSILON), -np.log10(max(noise, EPSILON))
-    if noise < 1e4 * EPSILON and gateway.digits_seen:
+    if noise < 1e4 * EPSILON and gateway.digits_seen and gateway.bounds.norm == np.inf:
         most = min(gateway.digits_seen, MAX_DIGITS)
         batches = digit_queries(gateway.dim, scale, most, rng)
         digits = right_digits([gateway.ask_balls(X)[:, 0] for X in batches], most)
@@ -105,7 +105,7 @@ def _require_repeatable(gateway: Gateway, X: Array, answers: Array, spread: floa
 def _mixing(gateway: Gateway, X: Array, answers: Array, rng: np.random.Generator) -> float:
     """How far answers move when the other rows of their batch are replaced."""
     other = X.copy()
-    other[::2] = rng.standard_normal(other[::2].shape)
+    other[::2] = gateway.bounds.shrink(rng.standard_normal(other[::2].shape))
     return rms((gateway.ask(other) - answers)[1::2])
 
 
@@ -113,7 +113,7 @@ def _rows_mix(mixing: float, spread: float) -> OracleError:
     return OracleError(
         f"Rows of a batch affect each other: an answer moved by {relative(mixing, spread):.1e} of "
         "its size when other rows changed. The input is (batch, n, dim), so "
-        "nn.MultiheadAttention needs `batch_first=True`; headwise.from_torch sees to that."
+        "nn.MultiheadAttention needs `batch_first=True`, unless it goes to from_torch alone."
     )
 
 
@@ -123,7 +123,9 @@ def _bend(
     """How far answers to single tokens are from linear, and how far they vary."""
     coordinates = rng.standard_normal((SAMPLES, 2))
     tokens = scale * (coordinates @ rng.standard_normal((2, gateway.dim)))[:, None] / np.sqrt(2)
-    answers = (gateway.ask_unchecked if may_overflow else gateway.ask)(tokens)
+    answers = (gateway.ask_unchecked if may_overflow else gateway.ask)(
+        gateway.bounds.shrink(tokens)
+    )
     if not np.isfinite(answers).all():
         return np.inf, 1.0
     design = np.column_stack([np.ones(SAMPLES), coordinates])
@@ -132,12 +134,17 @@ def _bend(
 
 def _soft_scale(gateway: Gateway, X: Array, offset: Array, floor: float) -> float:
     """The least token size at which attention moves fast, from uniform towards hard."""
-    answers = gateway.ask_unchecked(np.concatenate([rung * X for rung in RUNGS]))
-    slopes = (answers - offset).reshape(len(RUNGS), -1) / RUNGS[:, None]
+    X, largest = X / rms(X.ravel()), gateway.bounds.norm / (2 * np.sqrt(gateway.dim))
+    rungs = RUNGS[RUNGS * lengths(X).max() <= gateway.bounds.norm]
+    if len(rungs) < 2:
+        return float(largest)
+    answers = gateway.ask_unchecked(np.concatenate([rung * X for rung in rungs]))
+    slopes = (answers - offset).reshape(len(rungs), -1) / rungs[:, None]
     slopes[~np.isfinite(slopes)] = np.nan
     moves = np.linalg.norm(np.diff(slopes, axis=0), axis=1) / np.sqrt(len(X))
-    clear = np.nan_to_num(moves - 10 * floor / np.minimum(RUNGS[:-1], 1), nan=0)
-    return float(2 * RUNGS[np.argmax(clear > clear.max() / 3)]) if clear.max() > 0 else 1.0
+    clear = np.nan_to_num(moves - 10 * floor / np.minimum(rungs[:-1], 1), nan=0)
+    scale = 2 * rungs[np.argmax(clear > clear.max() / 3)] if clear.max() > 0 else 1
+    return float(min(scale, largest))
 
 
 def _reordering(gateway: Gateway, X: Array, answers: Array) -> float:
@@ -151,7 +158,9 @@ def _roughness(gateway: Gateway, X: Array, defect: float, rng: np.random.Generat
     t = rng.uniform(-1, 1, 7)
     extent = min(np.sqrt(defect), 0.05)  # many steps of any rounding as large as the defect
     lines = X[:, None] + extent * t[:, None, None] * np.roll(X, 1, axis=0)[:, None]
-    answers = gateway.ask(lines.reshape(-1, *X.shape[1:])).reshape(len(X), len(t), -1)
+    answers = gateway.ask(gateway.bounds.shrink(lines.reshape(-1, *X.shape[1:]))).reshape(
+        len(X), len(t), -1
+    )
     return max(_misfit(np.vander(t, 4), line) for line in answers)
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from headwise.arguments import Claims, step_size, whole_digits
 from headwise.arrays import Array
 from headwise.errors import RecoveryError, Setback
+from headwise.learners.attempt import Attempt
 from headwise.learners.interpolation.pilot import choose_scale, count_heads, is_affine
 from headwise.learners.interpolation.schedule import MAX_HEADS, draw_schedule
 from headwise.learners.interpolation.solving import solve
-from headwise.models.layer import Layer
 from headwise.oracle.gateway import Gateway
 from headwise.oracle.probe import Findings
 
@@ -97,9 +97,9 @@ class Interpolator:
             self.advice += f" t={t:g} may not suit the weights: leave it out to have it chosen."
         self.method = replace(method, digits=self.digits, direct=self.schedule.direct, t=t)
 
-    def attempt(self, number: int) -> Layer:
+    def attempt(self, number: int) -> Attempt:
         self.gateway.expect(len(self.schedule))
-        return solve(self.schedule, self._ask, self.digits, self.heads)
+        return Attempt(solve(self.schedule, self._ask, self.digits, self.heads))
 
     def _ask(self, X: Array) -> Array:
         return self.gateway.ask_balls(X)[:, 0]

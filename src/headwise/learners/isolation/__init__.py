@@ -6,7 +6,8 @@ import numpy as np
 
 from headwise.arguments import Claims
 from headwise.arrays import Array, orthonormal
-from headwise.errors import RecoveryError
+from headwise.errors import Setback
+from headwise.learners.attempt import Attempt
 from headwise.learners.isolation.jumps import find_jumps
 from headwise.learners.isolation.keys import rough_keys
 from headwise.learners.isolation.mixtures import find_mixer
@@ -43,25 +44,23 @@ class Isolator:
         self, gateway: Gateway, findings: Findings, claims: Claims, rng: np.random.Generator
     ) -> None:
         if gateway.dim < 2:
-            raise RecoveryError("Isolation needs tokens of dimension 2 or more.")
+            raise Setback("it needs tokens of dimension 2 or more")
         if findings.precision > COARSEST:
-            raise RecoveryError(
-                f"The oracle's noise is {findings.precision:.1e} of its output, and Isolation "
-                f"needs {COARSEST:.0e} or less. Compute in float32 or float64, with dropout off."
+            raise Setback(
+                f"the oracle's noise is {findings.precision:.1e} of its output, and it needs "
+                f"{COARSEST:.0e} or less: compute in float32 or float64, with dropout off"
             )
         self.gateway, self.claims, self.rng = gateway, claims, rng
         self.findings = findings.limited_to(FLOAT_DIGITS)
+        self._mixed = False
         gateway.stage = "learn"
         size = LARGE * max(findings.scale, 1)
         answers = gateway.ask_unchecked(size * np.eye(gateway.dim)[:, None])
         if not np.isfinite(answers).all():
-            raise RecoveryError(
-                f"The oracle gives NaN or infinity on a token of norm {size:.0e}, "
-                "and Isolation needs far larger ones."
-            )
+            raise Setback(f"the oracle gives NaN or infinity on a token of norm {size:.0e}")
         self.linear = (answers - findings.offset) / size
 
-    def attempt(self, number: int) -> Layer:
+    def attempt(self, number: int) -> Attempt:
         """A model to be checked, or a `Setback`."""
         d, rng = self.gateway.dim, self.rng
         q = min(1, 4 * self.findings.scale) * rng.standard_normal(d)
@@ -75,14 +74,16 @@ class Isolator:
         heads = [_constant_key(*pair) for pair in zip([*keys, np.zeros(d)], values, strict=False)]
         self.claims.require_heads(len(heads))
 
-        if heads and (mixer := find_mixer(g, [head.v for head in heads])):
+        # Mixing is far cheaper. Anchors bear a large bias better, so they follow if it fails.
+        if heads and not self._mixed and (mixer := find_mixer(g, [head.v for head in heads])):
+            self._mixed = True
             sketch_heads(mixer, heads, self._on_rank)
         else:
             measure_heads(g, heads, self._on_rank, polishing, rng)
         skip = self.linear - sum(head.v.dense() for head in heads)
         layer = Layer(tuple(heads), skip, self.findings.offset)
         self.gateway.expect(polish_queries(layer))
-        return polish(layer, self.gateway, self.findings, rng)
+        return Attempt(polish(layer, self.gateway, self.findings, rng))
 
     def _on_rank(self, rank: int) -> None:
         self.claims.require_rank(rank - 1)  # the query bias may account for one

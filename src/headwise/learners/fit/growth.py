@@ -1,0 +1,67 @@
+"""Finding the heads by growing and pruning. Spare heads open ways out of local minima."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from headwise.arrays import Array, norm
+from headwise.learners.descent import Data, descend
+from headwise.models.layer import Head, Layer, Matrix
+
+CANDIDATES = 12  # random heads tried for each one added
+PENALTY = 3  # a head must lower χ² by this much for each of its parameters
+STEPS = 40
+
+
+def grown(layer: Layer, data: Data, count: int, scale: float, rng: np.random.Generator) -> Layer:
+    """The fit with `count` more heads. `scale` is the size of entry that gives scores of one."""
+    d, k = layer.skip.shape
+    for _ in range(count):
+        sizes = rng.uniform(0.3, 1.5, CANDIDATES) / (scale**2 * d)
+        options = [(size * rng.standard_normal((d, d)), np.zeros(d)) for size in sizes]
+        # Two tokens cannot tell a head from its negative, so three often settle on the wrong one.
+        options += [(f * h.W.dense(), f * h.bias) for h in layer.heads for f in (-1, 0.5, 2)]
+        heads = [Head(Matrix(W), bias, Matrix(np.zeros((d, k)))) for W, bias in options]
+        layer = _best([(*layer.heads, head) for head in heads], layer, data)
+    return descend(layer, data, 1e-2, STEPS, 0.99)
+
+
+def pruned(layer: Layer, data: Data, floor: float) -> Layer:
+    """The fit without the heads that do not earn their place. A misfit of `floor` is perfect."""
+    while layer.heads:
+        fewer = [layer.heads[:h] + layer.heads[h + 1 :] for h in range(len(layer.heads))]
+        trial = descend(_best(fewer, layer, data), data, 1e-4, STEPS // 3, 0.99)
+        if data.misfit(trial) > floor and better(layer, trial, data):
+            break
+        layer = trial
+    return layer
+
+
+def better(layer: Layer, than: Layer, data: Data) -> bool:
+    """Whether `layer` fits better by more than its extra heads, or one at least, can explain."""
+    d, k = layer.skip.shape
+    extra = max(len(layer.heads) - len(than.heads), 0.1) * d * (d + 1 + k)
+    margin = 1 + PENALTY * extra / data.answers.size
+    return bool(data.misfit(than) ** 2 > margin * data.misfit(layer) ** 2)
+
+
+def _best(choices: list[tuple[Head, ...]], layer: Layer, data: Data) -> Layer:
+    """The best choice of heads, each with the values, skip and offset that suit it."""
+    d, target = layer.dim, data.weights * data.answers
+    means = {head: data.weights * head.mean_token(data.X) for head in set().union(*choices)}
+    linear = data.weights * np.column_stack([data.X[:, -1], np.ones(len(data.X))])
+
+    def fitted(heads: tuple[Head, ...]) -> tuple[float, Array]:
+        design = np.hstack([*(means[head] for head in heads), linear])
+        gram = design.T @ design
+        gram += np.diag(1e-12 * gram.diagonal() + 1e-300)
+        solution = np.linalg.solve(gram, design.T @ target)
+        return norm(target - design @ solution), solution
+
+    fits = [fitted(heads) for heads in choices]
+    choice = int(np.argmin([misfit for misfit, _ in fits]))
+    values = fits[choice][1]
+    heads = (
+        replace(h, v=Matrix(values[i * d : (i + 1) * d])) for i, h in enumerate(choices[choice])
+    )
+    return Layer(tuple(heads), values[-d - 1 : -1], values[-1])

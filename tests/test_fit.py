@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import torch
+from reference import Counted, assert_promises, multihead, oracle, weights
+
+from headwise import (
+    Attention,
+    Fit,
+    Isolation,
+    RecoveryError,
+    distance,
+    from_torch,
+    read_weights,
+    recover,
+)
+
+
+def recovered(target, truth, error, **options):
+    result = recover(target, truth.dim, rng=0, **options)
+    assert result.method == Fit()
+    assert distance(result.model, truth) <= error
+    assert_promises(result, truth)
+    return result
+
+
+@pytest.mark.parametrize("outputs", [None, 3])
+@pytest.mark.parametrize("limit", [1.0, 4.0])
+@pytest.mark.parametrize("heads", [0, 1, 3])
+def test_max_norm_is_never_passed(heads, limit, outputs):
+    parts = weights(4, heads, 0, outputs, extras=True)
+    counted = Counted(oracle(parts))
+    result = recovered(counted, Attention(**parts), 1e-9, max_norm=limit)
+    assert counted.largest_norm <= limit
+    assert counted.queries == result.queries
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_noisy_answers(seed):
+    parts, rng = weights(3, 4, seed), np.random.default_rng(seed)
+    target = oracle(parts)
+    result = recovered(
+        lambda X: target(X).numpy() + rng.normal(0, 2e-3, len(X)),
+        Attention(**parts),
+        2e-2,
+        max_norm=2 * 3**0.5,
+    )
+    assert 5e-4 < result.noise < 2e-2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_chooses_fit(dtype):
+    module, readout = multihead(4, 2).to(dtype), np.ones(4)
+    recovered(from_torch(module, readout=readout), read_weights(module, readout=readout), 3e-2)
+
+
+@pytest.mark.parametrize("factor", [2, -1])
+def test_it_takes_over_when_keys_are_parallel(factor):
+    parts = weights(4, 3, 0)
+    parts["W"][1] = factor * parts["W"][0]
+    recovered(oracle(parts), Attention(**parts), 1e-10)
+
+
+def test_it_takes_over_at_dimension_one():
+    parts = weights(1, 2, 0, extras=True)
+    recovered(oracle(parts), Attention(**parts), 1e-9)
+
+
+def test_it_takes_over_when_inputs_are_clipped():
+    parts = weights(4, 2, 0)
+    recovered(lambda X: oracle(parts)(X.clip(-10, 10)), Attention(**parts), 1e-10)
+    # Clipping that the probe meets looks like a LayerNorm, so it must be declared.
+    recovered(lambda X: oracle(parts)(X.clip(-2, 2)), Attention(**parts), 1e-10, max_norm=2)
+
+
+def test_it_takes_over_when_exp_overflows():
+    parts = weights(4, 2, 0)
+
+    def naive(X):
+        shares = np.exp(np.einsum("bnd,hde,be->bhn", X, parts["W"], X[:, -1]))
+        return np.einsum("bhn,bnd,hd->b", shares / shares.sum(2, keepdims=True), X, parts["v"])
+
+    recovered(naive, Attention(**parts), 1e-10)
+
+
+def test_a_head_with_no_scores():
+    parts = weights(4, 2, 0)
+    parts["W"][1] = 0
+    assert not recovered(oracle(parts), Attention(**parts), 1e-10, method=Fit()).model.W[1].any()
+
+
+@pytest.mark.parametrize("options", [{"method": Fit()}, {"max_norm": 10}])
+def test_a_large_layer_is_refused_at_once(options):
+    counted = Counted(oracle(weights(64, 1, 0)))
+    with pytest.raises(RecoveryError, match="at most 1,500 parameters"):
+        recover(counted, 64, **options)
+    assert counted.queries == 0
+
+
+@pytest.mark.parametrize("bad", [{"max_norm": 0}, {"max_norm": 5, "method": Isolation()}])
+def test_bad_limits(bad):
+    with pytest.raises(ValueError, match="max_norm"):
+        recover(Attention.random(3, 2), **bad)
