@@ -50,6 +50,18 @@ def test_a_large_bias_in_float32():
     assert recovered(parts, torch.float32, 1).error < 1e-3
 
 
+@pytest.mark.parametrize(("dim", "heads"), [(8, 2), (64, 4)])
+def test_the_fast_svd_may_fail_to_converge(dim, heads, monkeypatch):
+    def failing(x, *args, compute_uv=True):
+        if compute_uv:
+            raise np.linalg.LinAlgError("SVD did not converge")
+        return svd(x, compute_uv=False)
+
+    svd, module = np.linalg.svd, multihead(dim, heads)
+    monkeypatch.setattr(np.linalg, "svd", failing)
+    assert distance(recover(from_torch(module), rng=0).model, read_weights(module)) < 1e-10
+
+
 def test_a_limit_on_length():
     recovered(weights(20, 2, 0, 64, extras=True), max_length=3)
 

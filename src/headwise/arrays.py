@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -65,6 +66,14 @@ def unit(x: Array) -> Array:
 def relative(error: float, size: float) -> float:
     """An error relative to `size`, or absolute where `size` is zero."""
     return error / size if size else error
+
+
+def svd(x: Array, full_matrices: bool = False) -> tuple[Array, Array, Array]:
+    """LAPACK's fast driver fails now and then on a matrix of low rank, unlike its slow one."""
+    try:
+        return np.linalg.svd(x, full_matrices)
+    except np.linalg.LinAlgError:
+        return scipy.linalg.svd(x, full_matrices, lapack_driver="gesvd")
 
 
 def orthonormal(count: int, dim: int, rng: np.random.Generator) -> Array:

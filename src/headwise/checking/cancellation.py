@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headwise.arrays import Array, orthonormal, unit
+from headwise.arrays import Array, orthonormal, svd, unit
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.response import pulls, rounding_gain, soft_inputs
 
@@ -26,7 +26,7 @@ def cancellation(layer: Layer, rng: np.random.Generator) -> Array:
         return np.hstack([by_scoring, head.mean_token(X)])
 
     blocks = [np.linalg.qr(weights * block)[0] for block in (*map(derivatives, small.heads), q)]
-    _, sizes, turn = np.linalg.svd(np.hstack(blocks), full_matrices=False)
+    _, sizes, turn = svd(np.hstack(blocks))
     inverse = np.split(turn.T / sizes.clip(min=1e-16), np.cumsum([b.shape[1] for b in blocks[:-1]]))
     return np.array([np.linalg.norm(rows, 2) for rows in inverse[:-1]])
 

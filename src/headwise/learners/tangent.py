@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headwise.arrays import Array
+from headwise.arrays import Array, svd
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.response import pulls
 
@@ -19,7 +19,7 @@ class Tangent:
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
-        self.frames = [np.linalg.svd(head.scoring()) for head in layer.heads]
+        self.frames = [svd(head.scoring(), full_matrices=True) for head in layer.heads]
         nearest = np.minimum.outer(np.arange(layer.dim), np.arange(layer.dim + 1))
         self.free = [np.nonzero(nearest < head.W.width) for head in layer.heads]
 
@@ -52,6 +52,6 @@ class Tangent:
 def _with_rank(scoring: Array, rank: int) -> tuple[Matrix, Array]:
     if rank == len(scoring):
         return Matrix(scoring[:, :-1]), scoring[:, -1]
-    span = np.linalg.svd(scoring)[0][:, :rank]
+    span = svd(scoring)[0][:, :rank]
     inner = span.T @ scoring
     return Matrix(span, inner[:, :-1]), span @ inner[:, -1]

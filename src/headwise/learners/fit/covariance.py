@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from headwise.arrays import EPSILON, norm, relative
+from headwise.arrays import EPSILON, norm, relative, svd
 from headwise.learners.descent import Data
 from headwise.learners.tangent import Tangent
 from headwise.models.layer import Head, Layer, Matrix
@@ -16,7 +16,7 @@ def with_uncertainty(layer: Layer, data: Data) -> tuple[Layer, dict[Head, float]
     """The layer, with any W that cannot be told from zero set to zero, and its heads' errors."""
     d, k = layer.skip.shape
     J, scales = data.jacobian(Tangent(layer))
-    left, sizes, right = np.linalg.svd(J, full_matrices=False)
+    left, sizes, right = svd(J)
     # Each residual stands for its own answer's noise, which the weights only estimate.
     noise = data.residual(layer) * np.sqrt(len(J) / (len(J) - len(scales)))
     spread = (right.T / sizes.clip(min=1e-17)) @ (left.T * noise)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headwise.arrays import Array, dots
+from headwise.arrays import Array, dots, svd
 from headwise.models.layer import Matrix
 
 SPARE = 4  # columns past the rank: they show that the span has stopped growing, and steady it
@@ -28,7 +28,7 @@ def read_matrix(
         have = known.shape[1]
         known = np.hstack([known, entries(every, np.arange(have, min(have + more, columns)))])
         have = known.shape[1]
-        basis, sizes, _ = np.linalg.svd(known, full_matrices=False)
+        basis, sizes, _ = svd(known)
         # Pure noise has singular values up to noise × (√rows + √columns).
         rank = max(1, int(np.sum(sizes > 3 * noise * np.sqrt(known.shape).sum())))
         on_rank(rank)

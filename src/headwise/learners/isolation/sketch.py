@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headwise.arrays import Array, norm
+from headwise.arrays import Array, norm, svd
 from headwise.errors import Setback
 from headwise.learners.isolation.mixtures import HARD, Mixer
 from headwise.learners.isolation.pairs import ROUNDS
@@ -90,7 +90,7 @@ def _read(
     g.gateway.expect(len(few) * (d - have))
     found = []
     for columns, rows, rank in zip(known, entries(few, steps[have:]), ranks, strict=True):
-        span = np.linalg.svd(columns, full_matrices=False)[0][:, :rank]
+        span = svd(columns)[0][:, :rank]
         inner = np.hstack([span.T @ columns, np.linalg.lstsq(span[: len(rows)], rows)[0]])
         found.append(_unscale(Matrix(span, inner), g.basis, size, step))
     return found

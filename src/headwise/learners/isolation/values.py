@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from headwise.arrays import Array, dots, norm, rms, unit
+from headwise.arrays import Array, dots, norm, rms, svd, unit
 from headwise.errors import Setback
 from headwise.learners.isolation.cones import deepest, room
 from headwise.learners.isolation.jumps import VISIBLE, Jumps
@@ -60,7 +60,7 @@ def _factored(value: Array, noise: float, likely: int) -> Matrix:
     size = 2 * SPARE + (0 if likely == width else likely + likely // 4)
     while 2 * size <= width:
         span, core = np.linalg.qr(value[:size].T)
-        turn, sizes, _ = np.linalg.svd(core)
+        turn, sizes, _ = svd(core)
         tails = np.sqrt(np.cumsum(sizes[::-1] ** 2) * d / size)[::-1]
         rank = max(1, int(np.sum(tails > noise / 2)))
         if 1.25 * rank + SPARE <= size:
