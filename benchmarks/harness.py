@@ -1,9 +1,11 @@
 """What the benchmarks share: an independent oracle, a meter round it, and a table of verdicts."""
 
+import os
 import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from multiprocessing import get_context
 
 import numpy as np
@@ -17,16 +19,17 @@ def random_weights(dim, heads, rng):
     return rng.normal(0, dim**-0.5, (heads, dim, dim)), rng.normal(0, dim**-0.5, (heads, dim))
 
 
-def plain_attention(W, v, dtype):
-    """The paper's model, computed in `dtype` throughout."""
+def plain_attention(W, v, dtype, query_bias=None, offset=0, stable=True):
+    """The model, computed in `dtype` throughout. Unless it is `stable`, its exp can overflow."""
     W, v = W.astype(dtype), v.astype(dtype)
 
     def answer(X):
         X = X.astype(dtype)
-        scores = (X[:, -1] @ W.mT).transpose(1, 0, 2) @ X.mT
-        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        keys = (X[:, -1] @ W.mT).transpose(1, 0, 2)
+        scores = (keys if query_bias is None else keys + query_bias) @ X.mT
+        weights = np.exp(scores - stable * scores.max(axis=-1, keepdims=True))
         weights /= weights.sum(axis=-1, keepdims=True)
-        return (weights * (X @ v.T).mT).sum(axis=(1, 2))
+        return (weights * (X @ v.T).mT).sum(axis=(1, 2)) + offset
 
     return answer
 
@@ -50,6 +53,23 @@ class Meter:
         return time.perf_counter() - self._start
 
 
+def attempt(recover, oracle, dim, **options):
+    """The result, or None if the run raised."""
+    try:
+        return recover(Meter(oracle), dim, progress=False, **options)
+    except headwise.HeadwiseError:
+        return None
+
+
+def broken_promises(result, found):
+    """Whether a result breaks any, given its comparison with the truth."""
+    return bool(
+        result.error > min(result.noise ** (1 / 3), 0.1)
+        or any(match.error > 10 * result.uncertainty[match.a] for match in found.matched)
+        or any(head.effect > 10 * result.error for head in found.unmatched)
+    )
+
+
 def worst_errors(model, truth):
     """The worst head's relative error in W, v and the query bias (absolute if there is none)."""
     found = headwise.compare(model, truth)
@@ -66,6 +86,17 @@ def alone(function, *arguments):
     """Run in a new process, so that the peak memory is this run's."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+@cache
+def _workers():
+    os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
+    return ProcessPoolExecutor(mp_context=get_context("spawn"))
+
+
+def in_parallel(function, cases):
+    """For runs that are counted and not timed."""
+    return list(_workers().map(function, *zip(*cases, strict=True)))
 
 
 class Table:

@@ -13,6 +13,11 @@ from headwise.precision import MAX_DIGITS, balls
 Seed = int | np.random.SeedSequence | np.random.Generator | None
 
 
+def run_seed(rng: Seed) -> int:
+    """One number that fixes all of a run's random choices, so that it can be stored."""
+    return int(np.random.default_rng(rng).integers(2**63))
+
+
 def whole(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")

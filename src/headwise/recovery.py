@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from headwise.arguments import Claims, Seed, tolerance
+from headwise.arguments import Claims, Seed, run_seed, tolerance
 from headwise.checking.check import check, check_within
 from headwise.errors import LateSetback, OracleError, RecoveryError, Setback
 from headwise.failures import Failures, best_rejected, no_model
@@ -68,7 +68,7 @@ def recover(
     >>> recover(lambda X: hidden(X), dim=4, rng=1).model
     Attention(dim=4, heads=3)
     """
-    claims, generator = Claims(heads, max_heads, rank), np.random.default_rng(rng)
+    claims, generator = Claims(heads, max_heads, rank), np.random.default_rng(run_seed(rng))
     tol = None if tol is None else tolerance(tol)
     if method is not None and not isinstance(method, Method):
         raise TypeError(
@@ -201,12 +201,12 @@ def _checked(
     gateway.stage = "check"
     layer = canonical(attempt.layer)
     findings = findings.limited_to(layer.digits or FLOAT_DIGITS)
-    if attempt.draw is None or attempt.uncertainty is None:
-        verdict = check(layer, gateway, findings, tol, rng)
+    # Heads that have just been merged were not told apart, so they have no figure.
+    fitted = np.array([attempt.uncertainty.get(head, np.inf) for head in layer.heads])
+    if attempt.draw is None:
+        verdict = check(layer, gateway, findings, tol, rng, fitted if attempt.uncertainty else None)
     else:
-        # Heads that have just been merged were not told apart, so they have no figure.
-        spread = np.array([attempt.uncertainty.get(head, np.inf) for head in layer.heads])
-        verdict = check_within(layer, gateway, findings, tol, attempt.draw, spread)
+        verdict = check_within(layer, gateway, findings, tol, attempt.draw, fitted)
     result = Recovery(
         model=wrap(layer),
         queries=gateway.queries,

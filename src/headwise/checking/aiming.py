@@ -8,7 +8,7 @@ from headwise.models.layer import Layer
 from headwise.models.response import query_scale
 
 AIMS = 8
-SCORES = np.array([-12.0, 0, 12]) + np.log(2)  # off, even and on, against two copies of q
+SCORES = np.array([-6.0, 0, 6]) + np.log(2)  # off, even and on, against two copies of q
 AIMED_QUERIES = AIMS * len(SCORES)
 CANDIDATES = 8 * AIMS
 

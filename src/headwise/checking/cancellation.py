@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headwise.arrays import Array, orthonormal, svd, unit
+from headwise.arrays import Array, orthonormal, svd
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.response import pulls, rounding_gain, soft_inputs
 
@@ -18,22 +18,29 @@ def cancellation(layer: Layer, rng: np.random.Generator) -> Array:
     count = 3 * (small.dim + 2) ** 2
     X = np.concatenate([soft_inputs(head, count, 3, 2.0, rng) for head in small.heads])
     q = np.column_stack([X[:, -1], np.ones(len(X))])
-    weights = 1 / rounding_gain(small, X)[:, None]
+    weights = 1 / rounding_gain(small, X)[:, None, None]
+
+    def by_value(tokens: Array) -> Array:
+        return np.asarray(np.kron(tokens[:, None], np.eye(small.outputs)))
 
     def derivatives(head: Head) -> Array:
-        by_key = (pulls(head, X).mT @ X)[:, 0]
-        by_scoring = (by_key[:, :, None] * q[:, None]).reshape(len(X), -1)
-        return np.hstack([by_scoring, head.mean_token(X)])
+        by_scoring = (pulls(head, X).mT @ X)[..., None] * q[:, None, None]
+        return np.dstack(
+            [by_scoring.reshape(len(X), small.outputs, -1), by_value(head.mean_token(X))]
+        )
 
-    blocks = [np.linalg.qr(weights * block)[0] for block in (*map(derivatives, small.heads), q)]
+    blocks = [
+        np.linalg.qr((weights * block).reshape(-1, block.shape[2]))[0]
+        for block in (*map(derivatives, small.heads), by_value(q))
+    ]
     _, sizes, turn = svd(np.hstack(blocks))
     inverse = np.split(turn.T / sizes.clip(min=1e-16), np.cumsum([b.shape[1] for b in blocks[:-1]]))
     return np.array([np.linalg.norm(rows, 2) for rows in inverse[:-1]])
 
 
 def _restricted(layer: Layer, basis: Array, rng: np.random.Generator) -> Layer:
-    """The heads on tokens in the span of `basis`, read along one direction of the output."""
-    readout = unit(rng.standard_normal((1, layer.outputs))).T
+    """The heads on tokens in the span of `basis`, read along a few directions of the output."""
+    readout = orthonormal(min(layer.outputs, DIM), layer.outputs, rng).T
     heads = tuple(
         Head(
             Matrix(head.W.after(basis) @ basis.T),
@@ -42,4 +49,4 @@ def _restricted(layer: Layer, basis: Array, rng: np.random.Generator) -> Layer:
         )
         for head in layer.heads
     )
-    return Layer(heads, np.zeros((len(basis), 1)), np.zeros(1))
+    return Layer(heads, np.zeros((len(basis), readout.shape[1])), np.zeros(readout.shape[1]))

@@ -12,7 +12,7 @@ from headwise.models.layer import Layer
 from headwise.models.precise import PreciseOracle
 from headwise.models.response import soft_inputs
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.probe import Findings
+from headwise.oracle.probe import LARGE, Findings
 from headwise.precision import working
 
 LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
@@ -31,13 +31,21 @@ class Verdict:
 
 
 def check(
-    layer: Layer, gateway: Gateway, findings: Findings, tol: float | None, rng: np.random.Generator
+    layer: Layer,
+    gateway: Gateway,
+    findings: Findings,
+    tol: float | None,
+    rng: np.random.Generator,
+    fitted: Array | None = None,
 ) -> Verdict:
+    """`fitted` holds the heads' uncertainties in a least-squares fit, if there was one."""
     lengths = [min(n, gateway.max_length or n) for n in LENGTHS]
     scales = (1, findings.scale, 8 * findings.scale)
     heads = layer.rounded.heads
     # The plain groups owe nothing to the model, so they also meet heads that it lacks.
     groups = [[s * rng.standard_normal((PLAIN, n, layer.dim)) for n in lengths] for s in scales]
+    if findings.loud > LARGE * findings.scale:  # on those, the heads are lost beside the offset
+        groups += [[np.hstack([findings.loud * X[:, :-1], X[:, -1:]]) for X in groups[0]]]
     groups += [[soft_inputs(head, SOFT, n, 2.0, rng) for n in lengths] for head in heads]
     gateway.expect(sum(len(X) for g in groups for X in g) + AIMED_QUERIES * len(heads))
 
@@ -48,7 +56,14 @@ def check(
         samples.append(sample(np.concatenate(parts), answers))
     labels = np.repeat(np.arange(len(groups)), [len(group[0]) for group in groups])
     return judge(
-        layer, samples, labels, findings, tol, lambda X: sample(X, ask(X, extreme=True)), rng
+        layer,
+        samples,
+        labels,
+        findings,
+        tol,
+        lambda X: sample(X, ask(X, extreme=True)),
+        rng,
+        fitted,
     )
 
 
@@ -94,6 +109,7 @@ def judge(
     tol: float | None,
     follow_up: Callable[[Array], Sample] | None,
     rng: np.random.Generator,
+    fitted: Array | None = None,
 ) -> Verdict:
     """The verdict on fresh samples, one for each length, whose rows are in the groups `labels`.
 
@@ -106,7 +122,7 @@ def judge(
         return relative(missed, norm(np.concatenate([sample.answers[rows] for sample in samples])))
 
     error = float(np.max([*map(group_error, np.unique(labels)), min(EPSILON, findings.noise)]))
-    spread = uncertainty(layer, samples, findings, follow_up, rng)
+    spread = uncertainty(layer, samples, findings, follow_up, rng, fitted)
     return _verdict(error, spread, findings, tol)
 
 

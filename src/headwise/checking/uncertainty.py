@@ -12,11 +12,12 @@ from headwise.arrays import EPSILON, Array, dots, lengths, norm, norms, relative
 from headwise.checking.aiming import AIMS, Aimer
 from headwise.checking.cancellation import cancellation
 from headwise.models.canonical import separation
-from headwise.models.layer import Head, Layer
+from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.response import pulls, rounding_gain
 from headwise.oracle.probe import Findings
 
 FARTHEST = 1e12  # past this radius a float64 token cannot be put on a boundary
+PARTED = 1e-4  # for heads this far apart, float64 can work out what cancels
 SAFETY = 2  # for estimates from so few queries
 
 
@@ -32,11 +33,13 @@ def uncertainty(
     findings: Findings,
     follow_up: Callable[[Array], Sample] | None,
     rng: np.random.Generator,
+    fitted: Array | None = None,
 ) -> Array:
     """The larger of two estimates for each head, since each is blind to something.
 
     Ordinary queries miss errors that cancel between heads. Aimed queries, on which one head
-    alone moves, miss errors that leave its boundary in place.
+    alone moves, miss errors that leave its boundary in place. Where none can be aimed, the
+    learner's `fitted` figures say what may cancel, if it has any.
     """
     rounded = layer.rounded
     # Only the norms of a head's outputs matter here, so it may as well have few of them.
@@ -46,16 +49,23 @@ def uncertainty(
     aimer, hidden = Aimer(slim, rng), cache(lambda: cancellation(rounded, rng))
     result = []
     for h, (head, closest) in enumerate(zip(slim.heads, _closest(layer), strict=True)):
-        estimate = max(_ordinary(head, samples, weights), min(EPSILON, findings.noise))
+        estimate = max(
+            _ordinary(head, rounded.heads[h].v, samples, weights), min(EPSILON, findings.noise)
+        )
         if head.strength and estimate < 1:
             # Far enough out to part the heads, but not so far that the error saturates a score.
             aims = aimer.aim(h, min(300 / closest, 0.1 / estimate, FARTHEST))
-            if follow_up is None or aims is None:
-                # Twins that floats cannot part share four moments, and three of them can cancel.
-                estimate *= max(hidden()[h], max(closest, 1e-100) ** -3)
-            else:
+            if aims is None:  # keys can be far nearer in direction than in size
+                aims = aimer.aim(h, min(3e4 / closest, 0.3 / estimate, FARTHEST))
+            if follow_up is not None and aims is not None:
                 # Near twins can still trade the size of their scores, which moves no boundary.
                 estimate = max(estimate / closest, _aimed(head, aims, follow_up))
+            elif fitted is not None:
+                estimate = max(estimate, fitted[h] / SAFETY)
+            elif closest > PARTED:
+                estimate *= hidden()[h]
+            else:  # twins that floats cannot part share four moments, and three of them can cancel
+                estimate *= max(hidden()[h], max(closest, 1e-100) ** -3)
         result.append(SAFETY * estimate)
     return np.array(result)
 
@@ -71,14 +81,19 @@ def _closest(layer: Layer) -> list[float]:
     return closest
 
 
-def _ordinary(head: Head, samples: list[Sample], weights: list[Array]) -> float:
-    """The error that this head would need, to be the cause of the whole residual."""
-    missed, by_value, by_scoring, by_size = [], [], [], []
+def _ordinary(head: Head, v: Matrix, samples: list[Sample], weights: list[Array]) -> float:
+    """The error that this head would need, to be the cause of the whole residual.
+
+    An error in its scores can cause only the part within the range of its value map `v`.
+    """
+    missed, within, by_value, by_scoring, by_size = [], [], [], [], []
+    span = np.linalg.qr(v.factors[1].T)[0] if len(v.factors) == 2 else None
     for sample, weight in zip(samples, weights, strict=True):
         X, pull = sample.X, pulls(head, sample.X)
         u = X - X[:, -1:]
         by_key = np.sqrt(np.abs(np.sum((pull @ pull.mT) * (u @ u.mT), axis=(1, 2))))
         missed.append(weight * norms(sample.residual))
+        within.append(missed[-1] if span is None else weight * norms(sample.residual @ span))
         by_value.append(weight * lengths(head.mean_token(X) - X[:, -1]))
         by_scoring.append(weight * by_key * _reach(X[:, -1]))
         # An error along the key moves no boundary, so where scores are sharp it shows far less.
@@ -87,10 +102,10 @@ def _ordinary(head: Head, samples: list[Sample], weights: list[Array]) -> float:
     scoring = norm(np.concatenate(by_scoring))
     if head.strength:
         scoring = min(scoring, SAFETY * norm(np.concatenate(by_size)))  # this is the worst case
-    residual = norm(np.concatenate(missed)) * np.sqrt(len(head.bias))
+    residual, own = (norm(np.concatenate(x)) * np.sqrt(len(head.bias)) for x in (missed, within))
     return max(
         _ratio(residual, norm(np.concatenate(by_value)) * head.v.norm),
-        relative(_ratio(residual, scoring), head.strength),
+        relative(_ratio(own, scoring), head.strength),
     )
 
 

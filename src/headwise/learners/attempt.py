@@ -1,7 +1,7 @@
 """What a learner hands to the check."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from headwise.arrays import Array
 from headwise.models.layer import Head, Layer
@@ -9,8 +9,8 @@ from headwise.models.layer import Head, Layer
 
 @dataclass(frozen=True)
 class Attempt:
-    """A model. One learnt on limited inputs also says how to draw those, and how sure it is."""
+    """A model; how sure a least-squares fit is of it; and how to draw inputs that are limited."""
 
     layer: Layer
+    uncertainty: dict[Head, float] = field(default_factory=dict)
     draw: Callable[[int, int], Array] | None = None  # so many fresh sequences of a length
-    uncertainty: dict[Head, float] | None = None

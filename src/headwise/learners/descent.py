@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg.lapack import dposv
 
 from headwise.arrays import Array, norm
 from headwise.learners.tangent import Tangent
 from headwise.models.layer import Layer
+
+LEAST = 1e-14  # damping, about the rounding in a Gram matrix of unit columns
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class Data:
         J = tangent.jacobian(self.X)
         J *= self.weights[..., None]
         J = J.reshape(self.answers.size, -1)
-        scales = np.sqrt(np.einsum("ij,ij->j", J, J)).clip(min=1e-300)
+        scales = np.sqrt(np.einsum("ij,ij->j", J, J))
+        scales[scales < 1e-140] = np.inf  # a coordinate that moves no answer stays where it is
         J /= scales
         return J, scales
 
@@ -40,19 +44,29 @@ def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) 
         J, scales = data.jacobian(tangent)
         gram, gradient = J.T @ J, J.T @ now
         while True:
-            step = np.linalg.solve(gram + damping * np.eye(len(gram)), gradient)
-            trial = tangent.moved(step / scales)
+            trial = tangent.moved(_solve(gram, damping, gradient) / scales)
             if norm(then := data.residual(trial)) < norm(now):
                 break
             damping *= 8
-            if damping > 1e3:
+            # Even with no damping, the linear model may forecast no gain worth having.
+            if damping > 1e3 or _settled(gram, gradient, now, stall):
                 return layer
-        # The linear model's forecast says whether less damping would have gained more.
-        free = np.linalg.solve(gram + 1e-14 * np.eye(len(gram)), gradient) @ gradient
         left, layer, now = norm(then) / norm(now), trial, then
-        if left > stall and (
-            free < (1 - stall**2) * (now @ now) * 4 or left > 1 - (1 - stall) / 10
-        ):
+        if left > 1 - (1 - stall) / 10 or (left > stall and _settled(gram, gradient, now, stall)):
             break
-        damping = max(damping / 10, 1e-14)
+        damping = max(damping / 10, LEAST)
     return layer
+
+
+def _settled(gram: Array, gradient: Array, residual: Array, stall: float) -> bool:
+    return bool(_solve(gram, LEAST, gradient) @ gradient < 4 * (1 - stall**2) * norm(residual) ** 2)
+
+
+def _solve(gram: Array, damping: float, gradient: Array) -> Array:
+    while True:
+        damped = gram.copy().T  # in LAPACK's order
+        np.fill_diagonal(damped, gram.diagonal() + damping)
+        _, step, failed = dposv(damped, gradient, overwrite_a=True)
+        if not failed or damping > 1:
+            return np.asarray(step)
+        damping *= 100  # rounding has left the matrix indefinite

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from headwise.arrays import orthonormal
 from headwise.errors import LateSetback
+from headwise.learners.attempt import Attempt
+from headwise.learners.covariance import with_uncertainty
 from headwise.learners.descent import Data, descend
 from headwise.learners.tangent import parameter_count
 from headwise.models.layer import Layer
@@ -11,7 +14,7 @@ from headwise.oracle.gateway import Gateway
 from headwise.oracle.probe import Findings
 
 MAX_PARAMETERS = 2_500  # a step costs the cube of this: about a second
-MAX_ENTRIES = 20_000_000  # in the Jacobian, which has a row for each output of each query
+MAX_WORK = 2e10  # products in a Gram matrix, from a row for each output of each query
 SPREAD = 4.0  # of the scores: wide enough that heads differ, narrow enough that they respond
 STEPS = 30
 SETTLED = 30  # a fit that stops this many times above the noise is in a false minimum
@@ -21,16 +24,17 @@ def polish_queries(layer: Layer) -> int:
     """How many queries the polish asks: none for a model that is too large for it."""
     parameters = parameter_count(layer)
     queries = int(1.25 * parameter_count(layer, outputs=1)) + 150
-    fits = parameters <= MAX_PARAMETERS and queries * layer.outputs * parameters <= MAX_ENTRIES
-    return queries if fits and layer.heads else 0
+    fits = parameters <= MAX_PARAMETERS and queries * layer.outputs * parameters**2 <= MAX_WORK
+    return queries if fits and any(head.strength for head in layer.heads) else 0
 
 
-def polish(layer: Layer, gateway: Gateway, findings: Findings, rng: np.random.Generator) -> Layer:
+def polish(layer: Layer, gateway: Gateway, findings: Findings, rng: np.random.Generator) -> Attempt:
     count = polish_queries(layer)
     if not count:
-        return layer
+        return Attempt(layer)
     each = -(-count // len(layer.heads))
-    plain = rng.standard_normal((layer.dim + 1, 3, layer.dim))  # these hold the skip in place
+    # Copies of one long token hold the skip in place.
+    plain = findings.loud * np.tile(orthonormal(layer.dim, layer.dim, rng)[:, None], (1, 3, 1))
     X = np.concatenate([plain, *(soft_inputs(head, each, 3, SPREAD, rng) for head in layer.heads)])
     answers = gateway.ask(X, extreme=True)
     weights = 1 / findings.expected(rounding_gain(layer, X))[:, None]
@@ -38,4 +42,4 @@ def polish(layer: Layer, gateway: Gateway, findings: Findings, rng: np.random.Ge
     layer = descend(layer, data, 1e-12, STEPS, 0.9)
     if data.misfit(layer) > SETTLED:
         raise LateSetback("the heads found do not explain the answers down to the noise")
-    return layer
+    return with_uncertainty(layer, data, rng)

@@ -36,9 +36,13 @@ class Tangent:
         by_value = np.einsum("bp,kl->bkpl", np.hstack([*linear, q]), np.eye(self.layer.outputs))
         return np.concatenate([*blocks, by_value.reshape(*by_value.shape[:2], -1)], axis=2)
 
+    def split(self, coordinates: Array) -> list[Array]:
+        """Each head's for its scores, and then the rest: the values, the skip and the offset."""
+        return np.split(coordinates, np.cumsum([len(i) for i, _ in self.free], dtype=int))
+
     def moved(self, step: Array) -> Layer:
         layer, d = self.layer, self.layer.dim
-        *scoring, linear = np.split(step, np.cumsum([len(i) for i, _ in self.free]))
+        *scoring, linear = self.split(step)
         linear = linear.reshape(-1, layer.outputs)
         heads = []
         for h, (head, (left, _, right)) in enumerate(zip(layer.heads, self.frames, strict=True)):

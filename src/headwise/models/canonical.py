@@ -27,7 +27,7 @@ def canonical_heads(layer: Layer, tol: float = 0) -> dict[int, Head]:
     for index, head in sorted(enumerate(layer.heads), key=order):
         first = next((i for i in groups if _equal(layer.heads[i], head, tol)), index)
         groups.setdefault(first, []).append(head)
-    merged = {index: _merge(group, layer.digits) for index, group in groups.items()}
+    merged = {index: merge(group, layer.digits) for index, group in groups.items()}
     least = tol * max((head.v.norm for head in layer.heads), default=0)
     return {index: head for index, head in merged.items() if head.v.norm > least}
 
@@ -57,7 +57,8 @@ def _contents(head: Head) -> tuple[Any, ...]:
     return (scoring + 0.0).tobytes(), v.tobytes()  # adding zero turns -0.0 into 0.0
 
 
-def _merge(group: list[Head], digits: int | None) -> Head:
+def merge(group: list[Head], digits: int | None) -> Head:
+    """The first head, with the values of all."""
     if len(group) == 1:
         return group[0]
     values = np.array([head.v.dense() for head in group])

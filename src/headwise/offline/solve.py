@@ -45,7 +45,9 @@ def solve_plan(plan: Plan, written: list[Decimal], tol: float | None) -> Recover
     most = min(plan.digits, longest if any(written) else plan.digits)
     right = min(right_digits([ask(X) for X in plan.batches("noise")], most), plan.digits)
     digits, noise = max(round(right), 1), noise_at(right)
-    findings = Findings(plan.scale, noise, max(noise, EPSILON), 0.0, np.zeros(1), digits)
+    findings = Findings(
+        plan.scale, noise, max(noise, EPSILON), 0.0, np.zeros(1), digits, plan.scale
+    )
 
     heads = None if plan.bounded else schedule.heads
     try:

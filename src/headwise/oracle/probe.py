@@ -15,6 +15,9 @@ GROSS = 0.03  # of the outputs' spread: above bfloat16's rounding, below the eff
 BEYOND_NOISE = 100  # noise seen at a few points can be well below its typical size
 RUNGS = 4.0 ** np.arange(-5, 6)  # token sizes that suit weights from 1e-6 to 1e6
 LARGE = 1024  # tokens this many times larger leave absolute noise behind
+LOUDEST = 1e18  # squares of larger tokens would overflow in float32
+SINGLE = 2.0**-23  # float32's rounding
+DWARFED = 100  # a spread of fewer rounding steps than this says nothing about the oracle
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Findings:
     floor: float  # the part that need not shrink with them, in the output's units
     offset: Array  # the answer to one zero token
     digits: int  # that are right in each answer
+    loud: float  # entries of this size leave the floor and the offset behind
 
     def limited_to(self, digits: int) -> "Findings":
         """The findings for a reader that keeps only so many digits."""
@@ -41,7 +45,8 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
     X = gateway.bounds.shrink(rng.standard_normal((SAMPLES, 3, gateway.dim)))
     answers = gateway.ask(X)
     offset = gateway.ask(np.zeros((1, 1, gateway.dim)))[0]
-    spread = rms(answers - offset)
+    grain = _grain(gateway, rms(answers - offset), offset, rng)
+    spread = max(rms(answers - offset), DWARFED * grain)
     jitter = _require_repeatable(gateway, X, answers, spread)
     mixing = _mixing(gateway, X, answers, rng)
     if mixing > GROSS * spread + 4 * jitter:
@@ -53,7 +58,7 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
         X = gateway.bounds.clamp(scale * rng.standard_normal(X.shape))
         answers = gateway.ask(X)
         floor = _bend(gateway, scale, rng)[0]
-    size = rms(answers - offset)
+    size = max(rms(answers - offset), DWARFED * grain)
     reordered = _reordering(gateway, X, answers)
 
     # Attention leaves all three at the noise. But so much may be smooth, and then it is no noise.
@@ -61,6 +66,7 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
     if defect > 1e4 * EPSILON:
         rough = _roughness(gateway, X[:4], defect, rng)
         limit = min(BEYOND_NOISE * rough, max(GROSS * size, 5 * rough))
+        limit = max(limit, 4 * grain)
         if relative(mixing, spread) > relative(limit, size):
             raise _rows_mix(mixing, spread)
         limit = max(limit, 1e4 * EPSILON * size)
@@ -69,18 +75,45 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
         if reordered > limit:
             raise _minds_order(gateway, X, reordered, size, limit)
 
-    large = _bend(gateway, LARGE * scale, rng, may_overflow=True)
-    precision = min(relative(*large), relative(floor, size))
-    if reordered > 4 * floor:  # the softmax is less precise than the rest
+    loud, precision = _loud(gateway, LARGE * scale, max(floor * LARGE, norm(offset)), rng)
+    if floor:
+        precision = min(precision, relative(floor, size))
+    if reordered > 4 * max(floor, grain):  # the softmax is less precise than the rest
         precision = max(precision, relative(reordered, size))
-    noise = relative(max(floor, reordered), rms(answers))
+    noise = relative(max(floor, reordered, grain / 4), rms(answers))
     noise, digits = max(noise, EPSILON), -np.log10(max(noise, EPSILON))
     if noise < 1e4 * EPSILON and gateway.digits_seen and gateway.bounds.norm == np.inf:
         most = min(gateway.digits_seen, MAX_DIGITS)
         batches = digit_queries(gateway.dim, scale, most, rng)
         digits = right_digits([gateway.ask_balls(X)[:, 0] for X in batches], most)
         noise = noise_at(digits)
-    return Findings(scale, noise, max(precision, EPSILON), floor, offset, max(round(digits), 1))
+    precision, digits = max(precision, EPSILON), max(round(digits), 1)
+    return Findings(scale, noise, precision, floor, offset, digits, loud)
+
+
+def _grain(gateway: Gateway, spread: float, offset: Array, rng: np.random.Generator) -> float:
+    """The offset's own rounding, where so little varies beside it that this can matter."""
+    if spread > SINGLE * 1e3 * norm(offset):
+        return 0.0
+    return (
+        4
+        * norm(offset)
+        * float(np.clip(_loud(gateway, LARGE, norm(offset), rng)[1], EPSILON, SINGLE))
+    )
+
+
+def _loud(
+    gateway: Gateway, size: float, background: float, rng: np.random.Generator
+) -> tuple[float, float]:
+    """A size, from `size` up, at which single tokens drown `background`; and the noise there."""
+    bend, varied = _bend(gateway, size, rng, may_overflow=True)
+    while varied < 30 * background and size < LOUDEST and gateway.bounds.norm == np.inf:
+        larger = size * min(LARGE * background / (varied or 1e-300), 1e9)
+        far = _bend(gateway, larger, rng, may_overflow=True)
+        if varied and (far[1] < 4 * varied or relative(*far) > 4 * relative(bend, varied) + 1e-6):
+            break  # it clips, or overflows
+        size, (bend, varied) = larger, far
+    return size, relative(bend, varied)
 
 
 def noise_at(digits: float) -> float:

@@ -1,6 +1,6 @@
 """Fit: least squares on moderate tokens, for noisy answers, bounded inputs and parallel heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,8 +8,8 @@ from headwise.arguments import Claims
 from headwise.arrays import Array, lengths, rms
 from headwise.errors import Setback
 from headwise.learners.attempt import Attempt
+from headwise.learners.covariance import with_uncertainty
 from headwise.learners.descent import Data, descend
-from headwise.learners.fit.covariance import with_uncertainty
 from headwise.learners.fit.growth import better, grown, pruned
 from headwise.models.layer import Layer
 from headwise.models.response import rounding_gain
@@ -85,8 +85,8 @@ class Fitter:
         data = self._data(FINISHING if self.findings.noise >= NOISY else SEARCHING, len(best.heads))
         weights = 1 / self.findings.expected(rounding_gain(best, data.X))[:, None]
         data = Data(data.X, data.answers, weights)
-        layer, uncertainty = with_uncertainty(descend(best, data, 1e-9, 30, 0.9999), data)
-        return Attempt(layer, self._draw, uncertainty)
+        found = with_uncertainty(descend(best, data, 1e-9, 30, 0.9999), data, self.rng)
+        return replace(found, draw=self._draw)
 
     def _draw(self, count: int, length: int) -> Array:
         """Tokens from soft to fairly sharp, with short entries that half precision holds."""

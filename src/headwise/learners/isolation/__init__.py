@@ -22,7 +22,10 @@ from headwise.oracle.probe import LARGE, Findings
 from headwise.precision import FLOAT_DIGITS
 
 COARSEST = 3e-5  # relative noise past which no radius both separates heads and leaves them readable
-REACHES = (1, 1, 1e6, 1, 1, 1e12)  # some attempts look farther out, for heads with a tiny W
+# Attempts vary the circle's radius, so that a head with a tiny W is either saturated or uniform,
+REACHES = (1, 1, 1e6, 1, 1, 1e12, 1, 1e-6, 1, 1e18, 1, 1, 1e40)
+# and the last token's size, so that W parts the keys of heads whose biases are alike.
+LASTS = (1, 8, 1, 64)
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Isolation:
 class Isolator:
     """Attempts on one oracle, each from a new last token."""
 
-    attempts = 18  # most setbacks come early, and cost few queries
+    attempts = 26  # most setbacks come early, and cost few queries
     advice = (
         "The oracle may not be softmax attention, may limit its inputs, or may have heads whose "
         "keys are parallel or too alike for its precision. More digits help with the last two."
@@ -54,7 +57,7 @@ class Isolator:
         self.findings = findings.limited_to(FLOAT_DIGITS)
         self._mixed = False
         gateway.stage = "learn"
-        size = LARGE * max(findings.scale, 1)
+        size = max(findings.loud, LARGE)
         answers = gateway.ask_unchecked(size * np.eye(gateway.dim)[:, None])
         if not np.isfinite(answers).all():
             raise Setback(f"the oracle gives NaN or infinity on a token of norm {size:.0e}")
@@ -63,7 +66,7 @@ class Isolator:
     def attempt(self, number: int) -> Attempt:
         """A model to be checked, or a `Setback`."""
         d, rng = self.gateway.dim, self.rng
-        q = min(1, 4 * self.findings.scale) * rng.standard_normal(d)
+        q = min(1, 4 * self.findings.scale) * LASTS[number % len(LASTS)] * rng.standard_normal(d)
         g = Pairs(self.gateway, self.findings, self.linear, q, orthonormal(d, d, rng))
         jumps = find_jumps(g, g.far * REACHES[number % len(REACHES)], rng)
         dense = len(jumps.angles) * d * (d + 1)
@@ -75,7 +78,7 @@ class Isolator:
         self.claims.require_heads(len(heads))
 
         # Mixing is far cheaper. Anchors bear a large bias better, so they follow if it fails.
-        if heads and not self._mixed and (mixer := find_mixer(g, [head.v for head in heads])):
+        if heads and not self._mixed and (mixer := find_mixer(g, values, g.basis, g.basis.T)):
             self._mixed = True
             sketch_heads(mixer, heads, self._on_rank)
         else:
@@ -83,7 +86,7 @@ class Isolator:
         skip = self.linear - sum(head.v.dense() for head in heads)
         layer = Layer(tuple(heads), skip, self.findings.offset)
         self.gateway.expect(polish_queries(layer))
-        return Attempt(polish(layer, self.gateway, self.findings, rng))
+        return polish(layer, self.gateway, self.findings, rng)
 
     def _on_rank(self, rank: int) -> None:
         self.claims.require_rank(rank - 1)  # the query bias may account for one

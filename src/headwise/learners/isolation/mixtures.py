@@ -15,14 +15,18 @@ from headwise.models.layer import Matrix
 
 SIZES = (8, 4, 2, 1)  # tokens beside q: more save queries but not tokens, and cost accuracy
 WORST = 300  # the most that reading a weight may amplify the noise
+SPREAD = 0.6  # the RMS score that the strongest head being read should have
+PILOT = 4  # groups, and steps, that set the scales
 HARD = 6.0  # a score past this starves the other tokens of weight, so the query is asked again
 
 
 @dataclass(frozen=True)
 class Mixer:
-    """Reads scores for groups of m rows of `g.basis`. The last group wraps round to the first."""
+    """Reads scores for groups of m rows of a basis. The last group wraps round to the first."""
 
     g: Pairs
+    values: Sequence[Matrix]
+    dual: Array  # (d, d): the inverse of that basis
     rows: Array  # (groups, m, d)
     unmix: Array  # (groups, k, H·m): from an answer to the weights
 
@@ -57,14 +61,16 @@ class Mixer:
         return np.asarray(moved.transpose(2, 0, 3, 1).reshape(len(heads), -1, len(steps)))
 
 
-def find_mixer(g: Pairs, values: Sequence[Matrix]) -> Mixer | None:
+def find_mixer(
+    g: Pairs, values: Sequence[Matrix], basis: Array, dual: Array, most: int = SIZES[0]
+) -> Mixer | None:
     """The mixer with the most tokens that these value maps keep apart, if any."""
-    d, k = g.linear.shape
-    longest = min(min(v.width for v in values), (g.gateway.max_length or 9) - 1)
+    count, k = len(basis), g.linear.shape[1]
+    longest = min(min(v.width for v in values), (g.gateway.max_length or 9) - 1, most)
     sizes = [m for m in SIZES if m <= longest and 2 * m * len(values) <= k]
-    carried = np.stack([v.after(g.basis) for v in values], axis=1) if sizes else np.empty(0)
+    carried = np.stack([v.after(basis) for v in values], axis=1) if sizes else np.empty(0)
     for m in sizes:
-        which = np.resize(np.arange(d), (-(-d // m), m))
+        which = np.resize(np.arange(count), (-(-count // m), m))
         parts = carried[which].transpose(0, 2, 1, 3).reshape(len(which), -1, k)
         scales = lengths(parts)[..., None]
         parts /= scales
@@ -73,5 +79,9 @@ def find_mixer(g: Pairs, values: Sequence[Matrix]) -> Mixer | None:
         except np.linalg.LinAlgError:
             continue
         if np.abs(inverse.diagonal(axis1=1, axis2=2)).max() < WORST**2:
-            return Mixer(g, g.basis[which], ((inverse / scales) @ parts).mT)
+            return Mixer(g, values, dual, basis[which], ((inverse / scales) @ parts).mT)
     return None
+
+
+def largest_rms(by_head: Array) -> float:
+    return float(np.sqrt(np.mean(by_head**2, axis=(1, 2)).max()))

@@ -65,7 +65,7 @@ class Pairs:
     @property
     def far(self) -> float:
         """A radius at which even a head far weaker than the rest is a step function."""
-        return 1e6 * self.sharpness * self.unit
+        return max(1e6 * self.sharpness * self.unit, 1e3 * self.findings.loud)
 
 
 def share(part: Array, whole: Array) -> Array:

@@ -166,5 +166,5 @@ def _sharpen(
     if rms(surprise) > 30 * steps.noise / LEAN:  # the first reading was better: a head leaks in
         return W
     *left, right = W.factors
-    direction = np.linalg.lstsq(left[0], along)[0] if left else along
+    direction = np.linalg.lstsq(left[0], key)[0] if left else key
     return Matrix(*left, right + np.outer(direction, surprise @ g.basis / steps.size))

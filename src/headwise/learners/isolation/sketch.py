@@ -6,15 +6,21 @@ import numpy as np
 
 from headwise.arrays import Array, norm, svd
 from headwise.errors import Setback
-from headwise.learners.isolation.mixtures import HARD, Mixer
-from headwise.learners.isolation.pairs import ROUNDS
+from headwise.learners.isolation.biases import (
+    clear_of_biases,
+    fitting,
+    read_along_biases,
+    read_biases,
+)
+from headwise.learners.isolation.mixtures import HARD, PILOT, SPREAD, Mixer, largest_rms
 from headwise.models.layer import Head, Matrix
 
-SPREAD = 0.6  # the RMS score of the strongest head in a class
 RANGE = 30  # heads within this factor of it share its queries
 BLOCK = 16  # columns asked at once
 SPARE = 1.4  # rows and columns read for each unit of rank: with few to spare, noise is amplified
-PILOT = 4  # groups, and steps
+LOPSIDED = 2  # a last token this much longer than u drowns the scores in its own rounding
+FAINT = 30  # the entries of a last token, when W is so small that they must be long
+QUIET = 3e-6  # the error in a weight that absolute noise may cause
 
 
 def sketch_heads(mixer: Mixer, heads: list[Head], on_rank: Callable[[int], None]) -> None:
@@ -27,26 +33,45 @@ def sketch_heads(mixer: Mixer, heads: list[Head], on_rank: Callable[[int], None]
     while len(left):
         chosen = left[strengths[left] * RANGE >= strengths[left].max()]
         left = np.setdiff1d(left, chosen)
-        size, step = _scales(mixer, chosen, strengths[chosen].max())
-        for h, found in zip(chosen, _read(mixer, chosen, size, step, on_rank), strict=True):
-            heads[h] = Head(*found, heads[h].v)
+        for h, head in zip(
+            chosen, _class(mixer, chosen, strengths[chosen].max(), on_rank), strict=True
+        ):
+            heads[h] = head
 
 
-def _scales(mixer: Mixer, heads: Array, strength: float) -> tuple[float, float]:
-    """The length of u, as large as the biases allow, and that of q, which suits the W's."""
-    g, groups = mixer.g, np.arange(min(PILOT, len(mixer.rows)))
-    d = len(g.q)
-    # Tokens of equal size would do, but a long u lifts the answers above an offset's rounding.
-    size = 16 * np.sqrt(d * norm(g.q) / strength)
-    for _ in range(ROUNDS):
-        start = mixer.scores(groups, np.zeros((1, d)), size)
-        if (spread := _largest_rms(start[:, 0, heads].swapaxes(0, 1))) < 1.3 * SPREAD:
+def _class(
+    mixer: Mixer, chosen: Array, strength: float, on_rank: Callable[[int], None]
+) -> list[Head]:
+    (d, k), values = mixer.g.linear.shape, [mixer.values[h] for h in chosen]
+    # Against noise that does not grow with the tokens, u must be long, and so q short.
+    least = mixer.g.findings.floor * np.sqrt(d / k) / (QUIET * min(v.norm for v in values))
+    size, step = _scales(mixer, chosen, strength, least)
+    allowed, wanted = size, max(LOPSIDED * np.sqrt(size * step) * (step > LOPSIDED * size), least)
+    for _ in range(3):  # longer rows show the biases better, which allows longer ones still
+        goal = min(wanted, 10 * size)
+        if goal < 2 * size or not (cleared := clear_of_biases(mixer, chosen, size, goal)):
             break
-        size *= SPREAD / spread
-    else:
-        raise Setback("the attention weights are not a softmax of linear scores")
+        mixer, (size, step) = cleared, _scales(cleared, chosen, strength, goal)
+
+    Ws, biases = zip(*_read(mixer, chosen, size, step, on_rank), strict=True)
+    if step > FAINT * np.sqrt(d):  # a bias of W's size was all but lost, so it is read alone
+        biases = tuple(
+            read_biases(mixer, chosen, fitting(mixer, chosen, size * step / np.sqrt(d))[0])
+        )
+    heads = list(map(Head, Ws, biases, values))
+    if min(least, size) > 2 * allowed:
+        return read_along_biases(mixer, chosen, heads, 2 * allowed, min(least, size))
+    return heads
+
+
+def _scales(mixer: Mixer, heads: Array, strength: float, least: float) -> tuple[float, float]:
+    """The length of u, as large as the biases allow, and that of q, which suits the W's."""
+    g, d = mixer.g, len(mixer.dual)
+    # Tokens of equal size would do, but a long u lifts the answers above an offset's rounding.
+    size, start = fitting(mixer, heads, max(16 * np.sqrt(d * norm(g.q) / strength), least))
+    groups = np.arange(len(start))
     step = SPREAD * np.sqrt(d) * norm(g.q) / (size * strength)
-    spread = _largest_rms(mixer.moves(groups, step * g.basis[:PILOT], size, start, heads))
+    spread = largest_rms(mixer.moves(groups, step * g.basis[:PILOT], size, start, heads))
     # The last token's own score, which is only rounding here, must stay moderate too.
     return size, min(step * SPREAD / max(spread, 1e-9), 30 * size)
 
@@ -85,24 +110,20 @@ def _read(
         known = np.concatenate([known, entries(groups, steps[have : have + more])], axis=2)
 
     if have == d:
-        return [_unscale(Matrix(scores), g.basis, size, step) for scores in known]
+        return [_unscale(Matrix(scores), mixer, size, step) for scores in known]
     few = groups[: -(-have // m)]
     g.gateway.expect(len(few) * (d - have))
     found = []
     for columns, rows, rank in zip(known, entries(few, steps[have:]), ranks, strict=True):
         span = svd(columns)[0][:, :rank]
         inner = np.hstack([span.T @ columns, np.linalg.lstsq(span[: len(rows)], rows)[0]])
-        found.append(_unscale(Matrix(span, inner), g.basis, size, step))
+        found.append(_unscale(Matrix(span, inner), mixer, size, step))
     return found
 
 
-def _unscale(scores: Matrix, basis: Array, size: float, step: float) -> tuple[Matrix, Array]:
-    """W and the bias, from size · b_i·k(q) at q = 0 and then at each q = step · b_j."""
+def _unscale(scores: Matrix, mixer: Mixer, size: float, step: float) -> tuple[Matrix, Array]:
+    """W and the bias, from size · u_i·k(q) at q = 0 and then at each q = step · b_j."""
     first, *rest = scores.factors
-    *left, right = basis.T @ first / size, *rest
-    W = Matrix(*left, (right[:, 1:] - right[:, :1]) @ basis / step)
+    *left, right = mixer.dual @ first / size, *rest
+    W = Matrix(*left, (right[:, 1:] - right[:, :1]) @ mixer.g.basis / step)
     return W, Matrix(*left, right[:, :1]).dense()[:, 0]
-
-
-def _largest_rms(by_head: Array) -> float:
-    return float(np.sqrt(np.mean(by_head**2, axis=(1, 2)).max()))

@@ -1,0 +1,36 @@
+"""Degenerate layers and awkward oracles, 20 of each kind."""
+
+import sys
+
+import numpy as np
+from harness import Table, attempt, broken_promises, in_parallel
+from kinds import KINDS, hard_layer
+
+import headwise
+
+RUNS = 20
+CASES = [(kind, 8, 4) for kind in KINDS] + [("random", 1, 4), ("random", 8, 0), ("random", 16, 32)]
+
+
+def trial(kind, dim, heads, dtype, seed):
+    """The worst head's relative error and the promises broken, or None if the run raised."""
+    rng = np.random.default_rng([dim, heads, seed])
+    oracle, truth = hard_layer(kind, dim, heads, dtype, rng)
+    if (result := attempt(headwise.recover, oracle, dim, rng=rng)) is None:
+        return None
+    found = headwise.compare(result.model, truth)
+    errors = [match.error for match in found.matched] + [np.inf] * len(found.unmatched)
+    return max(errors, default=0.0), broken_promises(result, found)
+
+
+if __name__ == "__main__":
+    table = Table("Kind", "(d,H)", "float64, to 1e-6", "float32, returned", "Broken promises")
+    for case in CASES:
+        double, single = (
+            [x for x in in_parallel(trial, [(*case, dtype, seed) for seed in range(RUNS)]) if x]
+            for dtype in ("float64", "float32")
+        )
+        good, broken = sum(error <= 1e-6 for error, _ in double), sum(x for _, x in double + single)
+        met = good >= 0.95 * RUNS and not broken
+        table.row(case[0], case[1:], good, len(single), broken, met=met)
+    sys.exit(Table.missed)

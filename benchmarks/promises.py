@@ -1,0 +1,50 @@
+"""Runs that mix kinds, sizes and precisions. An argument sets how many; the default is 5,000."""
+
+import sys
+
+import numpy as np
+from harness import Table, attempt, broken_promises, in_parallel
+from kinds import KINDS, hard_layer
+
+import headwise
+
+SIZES = [(1, 2), (2, 2), (2, 3), (3, 2), (3, 4), (4, 3), (5, 2), (8, 4), (16, 3)]
+PRECISIONS = {"float64": 0.4, "float32": 0.4, "6 decimals": 0.08, "noise": 0.06, "float16": 0.06}
+
+
+def trial(seed):
+    rng = np.random.default_rng([seed, 5000])
+    kind, precision = (
+        rng.choice(list(KINDS)),
+        rng.choice(list(PRECISIONS), p=[*PRECISIONS.values()]),
+    )
+    coarse = precision in ("noise", "float16") or kind.startswith(("W2", "naive", "clips"))
+    dim, heads = SIZES[rng.integers(len(SIZES) - 2 * coarse)]  # Fit is slow on the last two
+    if (dim < heads and kind == "disjoint coordinates") or (dim == 1 and kind == "rank 1"):
+        kind = "random"
+    exact, truth = hard_layer(kind, dim, heads, "float32" if precision == "float32" else float, rng)
+    oracle = {
+        "6 decimals": lambda X: exact(X).round(6),
+        "noise": lambda X: exact(X) + rng.normal(0, 1e-4, len(X)),
+        "float16": lambda X: exact(X).astype(np.float16),
+    }.get(precision, exact)
+    if (result := attempt(headwise.recover, oracle, dim, rng=rng.spawn(1)[0])) is None:
+        return precision, None, []
+    found = headwise.compare(result.model, truth)
+    if broken := broken_promises(result, found):
+        print(f"Seed {seed} breaks a promise: {kind}, {precision}, {dim, heads}", file=sys.stderr)
+    return precision, broken, [result.uncertainty[m.a] / m.error for m in found.matched if m.error]
+
+
+if __name__ == "__main__":
+    runs = in_parallel(
+        trial, [(seed,) for seed in range(int(sys.argv[1]) if sys.argv[1:] else 5000)]
+    )
+    table = Table("Answers", "Runs", "Returned", "Broken promises", "Median uncertainty over error")
+    for name in [*PRECISIONS, "all"]:
+        own = [run for run in runs if name in ("all", run[0])]
+        returned = [broken for _, broken, _ in own if broken is not None]
+        ratio = np.median([ratio for *_, ratios in own for ratio in ratios])
+        met = not sum(returned) and (ratio <= 30 or name != "all")
+        table.row(name, len(own), len(returned), sum(returned), f"×{ratio:.1f}", met=met)
+    sys.exit(Table.missed)

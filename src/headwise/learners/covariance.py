@@ -1,0 +1,40 @@
+"""Each head's uncertainty, from the covariance of a least-squares fit."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import qr, solve_triangular
+
+from headwise.arrays import EPSILON, lengths, norm, relative
+from headwise.learners.attempt import Attempt
+from headwise.learners.descent import Data
+from headwise.learners.tangent import Tangent
+from headwise.models.layer import Layer, Matrix
+
+SAFETY = 2  # for errors that lie mostly along one direction, and for noise that is not random
+DRAWS = 24  # of the error that the noise could cause
+
+
+def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Attempt:
+    """The layer, with any W that cannot be told from zero set to zero, and its heads' errors."""
+    (d, k), tangent = layer.skip.shape, Tangent(layer)
+    J, scales = data.jacobian(tangent)
+    # Each residual stands for its own answer's noise, which the weights only estimate.
+    noise = data.residual(layer) * np.sqrt(len(J) / max(len(J) - len(scales), 1))
+    shaken = noise[:, None] * rng.choice([-1, 1], (len(J), DRAWS))
+    triangle = qr(np.hstack([J, shaken]), mode="r")[0][: len(scales)]
+    R = triangle[:, :-DRAWS]
+    np.fill_diagonal(R, np.copysign(np.abs(R.diagonal()).clip(min=EPSILON), R.diagonal()))
+    errors = lengths(solve_triangular(R, triangle[:, -DRAWS:])) / np.sqrt(DRAWS) / scales
+    errors[scales == np.inf] = 1e100
+    *scorings, values = tangent.split(errors)
+
+    found = {}
+    for h, (head, scoring) in enumerate(zip(layer.heads, scorings, strict=True)):
+        value = values[h * d * k : (h + 1) * d * k]
+        if 0 < head.strength < 3 * norm(scoring):
+            scoring = np.append(scoring, head.strength)
+            head = replace(head, W=Matrix(np.zeros((d, d))), bias=np.zeros(d))
+        worst = max(relative(norm(scoring), head.strength), relative(norm(value), head.v.norm))
+        found[head] = SAFETY * max(worst, EPSILON)
+    return Attempt(replace(layer, heads=tuple(found)), found)
