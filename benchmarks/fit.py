@@ -1,10 +1,10 @@
-"""Fit with tokens no longer than 2√d. An argument sets the runs for each row; 100 take an hour."""
+"""Fit with tokens no longer than 2√d. An argument sets the runs for each row, or 100."""
 
 import sys
 
 import numpy as np
 import torch
-from harness import Meter, Table, plain_attention, random_weights
+from harness import Table, attempt, in_parallel, plain_attention, random_weights
 
 import headwise
 
@@ -27,26 +27,21 @@ def target(kind, W, v, rng):
 
 
 def trial(dim, heads, kind, seed):
-    """The largest parameter error, or None if the run raised."""
+    """The largest parameter error and the queries, or None if the run raised."""
     rng = np.random.default_rng([dim, heads, seed])
     oracle, truth = target(kind, *random_weights(dim, heads, rng), rng)
-    try:
-        result = headwise.recover(
-            Meter(oracle), dim, max_norm=2 * dim**0.5, rng=rng.spawn(1)[0], progress=False
-        )
-    except headwise.HeadwiseError:
-        return None
-    return headwise.distance(result.model, truth)
+    result = attempt(headwise.recover, oracle, dim, max_norm=2 * dim**0.5, rng=rng.spawn(1)[0])
+    return result and (headwise.distance(result.model, truth), result.queries)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     runs = int(sys.argv[1]) if sys.argv[1:] else 100
-    table = Table("(d,H)", "Oracle", "Within the limit", "Raised", "Worst error returned")
+    table = Table("(d,H)", "Oracle", "Within the limit", "Raised", "Worst error", "Median queries")
     for size in [(3, 4), (8, 4), (8, 6)]:
         for kind, limit in LIMITS.items():
-            errors = [e for seed in range(runs) if (e := trial(*size, kind, seed)) is not None]
+            found = in_parallel(trial, [(*size, kind, seed) for seed in range(runs)])
+            errors, queries = zip(*filter(None, found), strict=True)
             good = sum(error <= limit for error in errors)
-            cells = [f"{good} of {runs}", runs - len(errors), max(errors)]
+            cells = [f"{good} of {runs}", runs - len(errors), max(errors), int(np.median(queries))]
             table.row(size, kind, *cells, met=good >= 0.95 * runs)
     sys.exit(Table.missed)

@@ -65,11 +65,16 @@ def test_it_takes_over_at_dimension_one():
     recovered(oracle(parts), Attention(**parts), 1e-9)
 
 
-def test_it_takes_over_when_inputs_are_clipped():
+@pytest.mark.parametrize("limit", [1, 3, 100])
+@pytest.mark.parametrize("by_norm", [False, True])
+def test_it_takes_over_when_inputs_are_clipped(limit, by_norm):
     parts = weights(4, 2, 0)
-    recovered(lambda X: oracle(parts)(X.clip(-10, 10)), Attention(**parts), 1e-10)
-    # Clipping that the probe meets looks like a LayerNorm, so it must be declared.
-    recovered(lambda X: oracle(parts)(X.clip(-2, 2)), Attention(**parts), 1e-10, max_norm=2)
+
+    def clipped(X):
+        over = np.linalg.norm(X, axis=2, keepdims=True) / (2 * limit)
+        return oracle(parts)(X / np.maximum(over, 1) if by_norm else X.clip(-limit, limit))
+
+    recovered(clipped, Attention(**parts), 1e-10)
 
 
 def test_it_takes_over_when_exp_overflows():

@@ -104,3 +104,74 @@ def test_a_model_of_another_shape():
         verify(Attention.random(3, 2), oracle(weights(3, 2, 0, outputs=2)))
     with pytest.raises(ValueError, match="dim"):
         verify(Attention.random(3, 2), Attention.random(4, 2))
+
+
+def weak_head_missed(parts):
+    parts["v"][0] *= 1e-5
+    return missing_head(parts)
+
+
+def singular_value_dropped(parts):
+    left, sizes, right = np.linalg.svd(parts["W"][0])
+    parts["W"][0] = left * np.append(sizes[:-1], 1e-5 * sizes[0]) @ right
+    return parts | {"W": np.array([left * np.append(sizes[:-1], 0) @ right, *parts["W"][1:]])}
+
+
+def entry_off(parts):
+    W = parts["W"].copy()
+    W[0, 1, 2] += 1e-4
+    return parts | {"W": W}
+
+
+def twins_merged(parts):
+    parts["W"][1] = parts["W"][0] + 1e-3 * parts["W"][1]
+    merged = missing_head(parts)
+    return merged | {"v": np.array([parts["v"][:2].sum(axis=0), *parts["v"][2:]])}
+
+
+@pytest.mark.parametrize(
+    ("fault", "dim"),
+    [
+        (weak_head_missed, 8),
+        (flipped_pair, 8),
+        (singular_value_dropped, 8),
+        (entry_off, 64),
+        (twins_merged, 8),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_subtle_fault_is_rejected_at_a_tol_that_the_truth_meets(fault, dim, dtype, seed):
+    parts = weights(dim, 4, seed)
+    wrong, target = Attention(**fault(parts)), oracle(parts, dtype)
+    try:
+        tol = 1.5 * verify(Attention(**parts), target, rng=seed).error
+    except RecoveryError as unsure:  # of a head that float32 barely shows
+        tol = 1.5 * unsure.partial.error
+    with pytest.raises(RecoveryError, match="outputs are off"):
+        verify(wrong, target, tol=tol, rng=seed)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_layer_norm_is_not_taken_for_noise(seed):
+    target = oracle(weights(8, 4, seed))
+    with pytest.raises(RecoveryError, match="LayerNorm"):
+        verify(
+            Attention.random(8, 4, rng=seed),
+            lambda X: target(X / np.sqrt(X.var(axis=2, keepdims=True) + 1e-5)),
+            rng=seed,
+        )
+
+
+@pytest.mark.parametrize(("clip", "max_norm"), [(2, None), (np.inf, 4)])
+def test_on_limited_inputs(clip, max_norm):
+    parts = weights(4, 2, 0, extras=True)
+    truth, target = Attention(**parts), oracle(parts)
+    counted = Counted(lambda X: target(X.clip(-clip, clip)))
+    parts["W"][0, 1, 2] += 1e-7
+    result = verify(Attention(**parts), counted, max_norm=max_norm, rng=0)
+    assert_promises(result, truth)
+    assert result.queries_by_stage["learn"] == 0
+    assert counted.largest_norm <= (max_norm or np.inf)
+    with pytest.raises(RecoveryError, match="does not pass"):
+        verify(Attention(**missing_head(parts)), counted, max_norm=max_norm, rng=0)

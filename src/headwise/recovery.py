@@ -1,5 +1,6 @@
 """Probe, learn, check."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +10,13 @@ from headwise.checking.check import check, check_within
 from headwise.errors import LateSetback, OracleError, RecoveryError, Setback
 from headwise.failures import Failures, best_rejected, no_model
 from headwise.learners.attempt import Attempt
-from headwise.learners.fit import Fit, Fitter, too_large
+from headwise.learners.fit import Fit, Fitter
+from headwise.learners.fit.search import too_large
 from headwise.learners.interpolation import AMPLE, Interpolation, Interpolator
 from headwise.learners.isolation import Isolation, Isolator
 from headwise.models.attention import Attention, unwrap, wrap
 from headwise.models.canonical import canonical
+from headwise.models.layer import Layer
 from headwise.oracle.gateway import Gateway, Oracle
 from headwise.oracle.probe import Findings, probe
 from headwise.precision import FLOAT_DIGITS
@@ -88,6 +91,7 @@ def verify(
     model: Attention,
     oracle: Oracle,
     *,
+    max_norm: float | None = None,
     max_length: int | None = None,
     tol: float | None = None,
     max_queries: int | None = None,
@@ -103,19 +107,30 @@ def verify(
     layer, generator = unwrap(model), np.random.default_rng(rng)
     tol = None if tol is None else tolerance(tol)
     with reporter(progress) as report:
-        gateway = Gateway(oracle, layer.dim, max_length, max_queries, batch_size, report)
+        gateway = Gateway(oracle, layer.dim, max_length, max_queries, batch_size, report, max_norm)
         findings = probe(gateway, generator)
         if gateway.outputs != layer.outputs:
             raise OracleError(
                 f"The oracle has {gateway.outputs} outputs, and the model {layer.outputs}."
             )
         try:
-            result, objection = _checked(Attempt(layer), None, gateway, findings, tol, generator)
+            result, objection = _verified(layer, gateway, findings, tol, generator)
         except Setback as setback:
             raise RecoveryError(f"The check could not be run: {setback}.") from None
     if objection:
         raise RecoveryError(f"The model does not pass: {objection}.", result)
     return result
+
+
+def _verified(
+    layer: Layer, gateway: Gateway, findings: Findings, tol: float | None, rng: np.random.Generator
+) -> tuple[Recovery, str | None]:
+    if not gateway.bounds.limited:
+        with suppress(Setback):  # it overflows on large tokens
+            return _checked(Attempt(layer), None, gateway, findings, tol, rng)
+    gateway.stage = "check"
+    attempt = Fitter(gateway, findings, Claims(), rng).appraise(canonical(layer.rounded))
+    return _checked(attempt, None, gateway, findings, tol, rng)
 
 
 def _search(
@@ -149,7 +164,7 @@ def _search(
 def _methods(gateway: Gateway, findings: Findings) -> list[Method]:
     if gateway.bounds.norm < np.inf:
         return [Fit()]
-    if findings.digits >= AMPLE and gateway.outputs == 1:
+    if findings.digits >= AMPLE and gateway.outputs == 1 and not gateway.bounds.limited:
         return [Interpolation(), Isolation(), Fit()]
     return [Isolation(), Fit()]
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy.linalg.lapack import dposv
 
-from headwise.arrays import Array, norm
+from headwise.arrays import Array, lengths, norm, unit
 from headwise.learners.tangent import Tangent
 from headwise.models.layer import Layer
 
+COARSE = 3e-6  # more damping than this hides the rounding of float32, which is twice as fast
 LEAST = 1e-14  # damping, about the rounding in a Gram matrix of unit columns
 
 
@@ -25,15 +27,15 @@ class Data:
         """The RMS residual of an answer, in units of its noise."""
         return norm(self.residual(layer)) / float(np.sqrt(len(self.X)))
 
-    def jacobian(self, tangent: Tangent) -> tuple[Array, Array]:
+    def jacobian(self, tangent: Tangent, dtype: DTypeLike = np.float64) -> tuple[Array, Array]:
         """The weighted Jacobian with columns of length one, and their lengths before."""
-        J = tangent.jacobian(self.X)
-        J *= self.weights[..., None]
-        J = J.reshape(self.answers.size, -1)
-        scales = np.sqrt(np.einsum("ij,ij->j", J, J))
-        scales[scales < 1e-140] = np.inf  # a coordinate that moves no answer stays where it is
-        J /= scales
-        return J, scales
+        J, units = tangent.jacobian(self.X, self.weights, dtype)
+        sizes = lengths(J)
+        sizes[sizes**2 <= np.finfo(J.dtype).tiny] = (
+            np.inf
+        )  # a coordinate that moves no answer stays where it is
+        J /= sizes[:, None]
+        return J.T, sizes * units
 
 
 def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) -> Layer:
@@ -41,8 +43,9 @@ def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) 
     now = data.residual(layer)
     for _ in range(steps):
         tangent = Tangent(layer)
-        J, scales = data.jacobian(tangent)
-        gram, gradient = J.T @ J, J.T @ now
+        J, scales = data.jacobian(tangent, np.float32 if damping > COARSE else np.float64)
+        gram = J.T @ J
+        gradient = norm(now) * (J.T @ unit(now).astype(J.dtype)).astype(np.float64)
         while True:
             trial = tangent.moved(_solve(gram, damping, gradient) / scales)
             if norm(then := data.residual(trial)) < norm(now):
@@ -64,8 +67,8 @@ def _settled(gram: Array, gradient: Array, residual: Array, stall: float) -> boo
 
 def _solve(gram: Array, damping: float, gradient: Array) -> Array:
     while True:
-        damped = gram.copy().T  # in LAPACK's order
-        np.fill_diagonal(damped, gram.diagonal() + damping)
+        damped = gram.astype(np.float64).T  # in LAPACK's order
+        np.fill_diagonal(damped, damped.diagonal() + damping)
         _, step, failed = dposv(damped, gradient, overwrite_a=True)
         if not failed or damping > 1:
             return np.asarray(step)

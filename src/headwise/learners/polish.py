@@ -33,8 +33,11 @@ def polish(layer: Layer, gateway: Gateway, findings: Findings, rng: np.random.Ge
     if not count:
         return Attempt(layer)
     each = -(-count // len(layer.heads))
-    # Copies of one long token hold the skip in place.
-    plain = findings.loud * np.tile(orthonormal(layer.dim, layer.dim, rng)[:, None], (1, 3, 1))
+    # Copies of one token hold the offset and the skip in place.
+    tokens = np.vstack(
+        [np.zeros(layer.dim), findings.loud * orthonormal(layer.dim, layer.dim, rng)]
+    )
+    plain = np.tile(tokens[:, None], (1, 3, 1))
     X = np.concatenate([plain, *(soft_inputs(head, each, 3, SPREAD, rng) for head in layer.heads)])
     answers = gateway.ask(X, extreme=True)
     weights = 1 / findings.expected(rounding_gain(layer, X))[:, None]

@@ -1,6 +1,7 @@
 """Coordinates for small changes to a model that keep each head's rank."""
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from headwise.arrays import Array, svd
 from headwise.models.layer import Head, Layer, Matrix
@@ -23,18 +24,27 @@ class Tangent:
         nearest = np.minimum.outer(np.arange(layer.dim), np.arange(layer.dim + 1))
         self.free = [np.nonzero(nearest < head.W.width) for head in layer.heads]
 
-    def jacobian(self, X: Array) -> Array:
-        """The derivative of the outputs by the coordinates, (batch, k, coordinates)."""
-        q = np.column_stack([X[:, -1], np.ones(len(X))])
-        blocks, linear = [], []
+    def jacobian(self, X: Array, weights: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+        """The weighted outputs' derivatives, (coordinates, batch · k), and the unit of each row.
+
+        Each factor is scaled before the product, so that float32 can hold it.
+        """
+        q, k = np.column_stack([X[:, -1], np.ones(len(X))]), self.layer.outputs
+        J = np.zeros((parameter_count(self.layer), len(X), k), dtype)
+        u, units, at = X - X[:, -1:], [], 0
         for head, (left, _, right), (i, j) in zip(
             self.layer.heads, self.frames, self.free, strict=True
         ):
-            by_key = pulls(head, X).mT @ X @ left
-            blocks.append(by_key[:, :, i] * (q @ right.T)[:, None, j])
-            linear.append(head.mean_token(X))
-        by_value = np.einsum("bp,kl->bkpl", np.hstack([*linear, q]), np.eye(self.layer.outputs))
-        return np.concatenate([*blocks, by_value.reshape(*by_value.shape[:2], -1)], axis=2)
+            by_key, a = _leading(weights[..., None] * (pulls(head, X).mT @ u) @ left, dtype)
+            turned, b = _leading((q @ right.T)[:, None], dtype)
+            np.multiply(by_key[i], turned[j], out=J[at : at + len(i)])
+            units.append(a[i] * b[j])
+            at += len(i)
+        means = [head.mean_token(X) for head in self.layer.heads]
+        linear, c = _leading(weights * np.hstack([*means, q]), dtype)
+        for output in range(k):
+            J[at + output :: k, :, output] = linear
+        return J.reshape(len(J), -1), np.concatenate([*units, np.repeat(c, k)])
 
     def split(self, coordinates: Array) -> list[Array]:
         """Each head's for its scores, and then the rest: the values, the skip and the offset."""
@@ -51,6 +61,13 @@ class Tangent:
             W, bias = _with_rank(head.scoring() + left @ change @ right, head.W.width)
             heads.append(Head(W, bias, Matrix(head.v.dense() + linear[h * d : (h + 1) * d])))
         return Layer(tuple(heads), layer.skip + linear[-d - 1 : -1], layer.offset + linear[-1])
+
+
+def _leading(x: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """x with its last axis first and each slice's largest entry one; and those entries before."""
+    x = np.ascontiguousarray(np.moveaxis(x, -1, 0))
+    sizes = np.abs(x).max(axis=tuple(range(1, x.ndim)), keepdims=True).clip(min=1e-100)
+    return (x / sizes).astype(dtype), sizes.ravel()
 
 
 def _with_rank(scoring: Array, rank: int) -> tuple[Matrix, Array]:

@@ -82,8 +82,8 @@ class Head:
         """The attention that the last token pays to each token, (batch, n)."""
         q = X[:, -1]
         # Subtracting q changes no weight, and keeps its own large score out of the rounding.
-        scores = np.einsum("bnd,bd->bn", X - q[:, None], self.keys(q))
-        return np.asarray(softmax(scores, axis=1))
+        scores = np.einsum("bnd,bd->nb", X - q[:, None], self.keys(q), order="C")
+        return np.asarray(softmax(scores, axis=0).T)  # NumPy is slow along a short last axis
 
     def mean_token(self, X: Array) -> Array:
         return np.asarray(np.einsum("bn,bnd->bd", self.weights(X), X))

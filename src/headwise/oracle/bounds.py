@@ -14,15 +14,23 @@ class Bounds:
     norm: float = np.inf
     entry: float = np.inf
 
+    @property
+    def limited(self) -> bool:
+        return min(self.norm, self.entry) < np.inf
+
+    def widest(self, dim: int) -> float:
+        """The size of normal entries that mostly fit."""
+        return float(min(self.norm / np.sqrt(dim), self.entry) / 2)
+
     def clamp(self, X: Array) -> Array:
         """Each token that is too large, scaled down to fit."""
-        return np.asarray(X / np.maximum(self._excess(X), 1)[..., None])
+        return np.asarray(X / np.maximum(self.excess(X), 1)[..., None])
 
     def shrink(self, X: Array) -> Array:
         """All the tokens scaled down alike until they fit, which keeps their linear relations."""
-        excess = float(self._excess(X).max())
+        excess = float(self.excess(X).max())
         return X / 2 ** np.ceil(np.log2(excess)) if excess > 1 else X
 
-    def _excess(self, X: Array) -> Array:
+    def excess(self, X: Array) -> Array:
         by_norm, by_entry = lengths(X) / self.norm, np.abs(X).max(axis=-1) / self.entry
         return np.asarray(np.maximum(by_norm, by_entry) / INSIDE)

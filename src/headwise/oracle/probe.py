@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, lengths, norm, relative, rms
+from headwise.arrays import EPSILON, Array, norm, relative, rms
 from headwise.errors import OracleError, RecoveryError
+from headwise.oracle.clipping import clipping_limit
 from headwise.oracle.digits import digit_queries, right_digits
 from headwise.oracle.gateway import Gateway
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS
@@ -44,6 +45,9 @@ class Findings:
 def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
     X = gateway.bounds.shrink(rng.standard_normal((SAMPLES, 3, gateway.dim)))
     answers = gateway.ask(X)
+    if (entry := clipping_limit(gateway, rng)) < np.inf:
+        gateway.bounds = replace(gateway.bounds, entry=entry)
+        answers = gateway.ask(X := gateway.bounds.shrink(X))
     offset = gateway.ask(np.zeros((1, 1, gateway.dim)))[0]
     grain = _grain(gateway, rms(answers - offset), offset, rng)
     spread = max(rms(answers - offset), DWARFED * grain)
@@ -82,7 +86,7 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
         precision = max(precision, relative(reordered, size))
     noise = relative(max(floor, reordered, grain / 4), rms(answers))
     noise, digits = max(noise, EPSILON), -np.log10(max(noise, EPSILON))
-    if noise < 1e4 * EPSILON and gateway.digits_seen and gateway.bounds.norm == np.inf:
+    if noise < 1e4 * EPSILON and gateway.digits_seen and not gateway.bounds.limited:
         most = min(gateway.digits_seen, MAX_DIGITS)
         batches = digit_queries(gateway.dim, scale, most, rng)
         digits = right_digits([gateway.ask_balls(X)[:, 0] for X in batches], most)
@@ -107,7 +111,7 @@ def _loud(
 ) -> tuple[float, float]:
     """A size, from `size` up, at which single tokens drown `background`; and the noise there."""
     bend, varied = _bend(gateway, size, rng, may_overflow=True)
-    while varied < 30 * background and size < LOUDEST and gateway.bounds.norm == np.inf:
+    while varied < 30 * background and size < LOUDEST and not gateway.bounds.limited:
         larger = size * min(LARGE * background / (varied or 1e-300), 1e9)
         far = _bend(gateway, larger, rng, may_overflow=True)
         if varied and (far[1] < 4 * varied or relative(*far) > 4 * relative(bend, varied) + 1e-6):
@@ -167,8 +171,8 @@ def _bend(
 
 def _soft_scale(gateway: Gateway, X: Array, offset: Array, floor: float) -> float:
     """The least token size at which attention moves fast, from uniform towards hard."""
-    X, largest = X / rms(X.ravel()), gateway.bounds.norm / (2 * np.sqrt(gateway.dim))
-    rungs = RUNGS[RUNGS * lengths(X).max() <= gateway.bounds.norm]
+    X, largest = X / rms(X.ravel()), gateway.bounds.widest(gateway.dim)
+    rungs = RUNGS[RUNGS * gateway.bounds.excess(X).max() <= 1]
     if len(rungs) < 2:
         return float(largest)
     answers = gateway.ask_unchecked(np.concatenate([rung * X for rung in rungs]))
@@ -194,7 +198,8 @@ def _roughness(gateway: Gateway, X: Array, defect: float, rng: np.random.Generat
     answers = gateway.ask(gateway.bounds.shrink(lines.reshape(-1, *X.shape[1:]))).reshape(
         len(X), len(t), -1
     )
-    return max(_misfit(np.vander(t, 4), line) for line in answers)
+    # One line may cross the place where a sharp head changes its mind.
+    return sorted(_misfit(np.vander(t, 4), line) for line in answers)[-2]
 
 
 def _misfit(design: Array, answers: Array) -> float:
@@ -209,7 +214,7 @@ def _not_linear(
     # A normalisation's output is bounded, so its bend does not grow with the tokens.
     near, far = (_bend(gateway, r * max(scale, 1), rng, may_overflow=True)[0] for r in (32, LARGE))
     cause = (
-        "A LayerNorm before or after it, or clipping, is the likely cause"
+        "A LayerNorm before or after it, or a cap on its outputs, is the likely cause"
         if far < 6 * near
         else "A feed-forward block or an activation is the likely cause"
     )

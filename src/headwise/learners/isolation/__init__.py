@@ -46,6 +46,8 @@ class Isolator:
     def __init__(
         self, gateway: Gateway, findings: Findings, claims: Claims, rng: np.random.Generator
     ) -> None:
+        if gateway.bounds.limited:
+            raise Setback(f"the oracle clips entries at about {gateway.bounds.entry:.1e}")
         if gateway.dim < 2:
             raise Setback("it needs tokens of dimension 2 or more")
         if findings.precision > COARSEST:

@@ -39,7 +39,7 @@ def clear_of_biases(mixer: Mixer, chosen: Array, size: float, wanted: float) -> 
     stretch = np.hypot(1, sizes)
     rows = basis + (basis @ axes.T * (1 / stretch - 1)) @ axes
     dual = basis.T + (axes.T * (stretch - 1)) @ (axes @ basis.T)
-    return find_mixer(mixer.g, mixer.values, rows, dual)
+    return find_mixer(mixer.g, mixer.values, rows, dual, most=4)
 
 
 def read_along_biases(

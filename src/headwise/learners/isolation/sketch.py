@@ -20,7 +20,7 @@ BLOCK = 16  # columns asked at once
 SPARE = 1.4  # rows and columns read for each unit of rank: with few to spare, noise is amplified
 LOPSIDED = 2  # a last token this much longer than u drowns the scores in its own rounding
 FAINT = 30  # the entries of a last token, when W is so small that they must be long
-QUIET = 3e-6  # the error in a weight that absolute noise may cause
+QUIET = 1e-6  # the error in a weight that absolute noise may cause
 
 
 def sketch_heads(mixer: Mixer, heads: list[Head], on_rank: Callable[[int], None]) -> None:
@@ -44,7 +44,9 @@ def _class(
 ) -> list[Head]:
     (d, k), values = mixer.g.linear.shape, [mixer.values[h] for h in chosen]
     # Against noise that does not grow with the tokens, u must be long, and so q short.
-    least = mixer.g.findings.floor * np.sqrt(d / k) / (QUIET * min(v.norm for v in values))
+    findings = mixer.g.findings
+    floor = findings.floor if findings.noise > 30 * findings.precision else 0
+    least = floor * np.sqrt(d / k) / (QUIET * min(v.norm for v in values))
     size, step = _scales(mixer, chosen, strength, least)
     allowed, wanted = size, max(LOPSIDED * np.sqrt(size * step) * (step > LOPSIDED * size), least)
     for _ in range(3):  # longer rows show the biases better, which allows longer ones still

@@ -1,0 +1,95 @@
+"""From answers to a model: grow until the noise is reached, then ask until each head is sure."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from headwise.errors import Setback
+from headwise.learners.attempt import Attempt
+from headwise.learners.covariance import with_uncertainty
+from headwise.learners.descent import Data, descend
+from headwise.learners.fit.growth import better, grown, pruned
+from headwise.learners.tangent import parameter_count
+from headwise.models.canonical import canonical
+from headwise.models.layer import Layer
+
+Source = Callable[[int], Data]  # all the answers so far, with more if there are under so many
+
+MAX_PARAMETERS = 1_500  # a step costs the cube of this, and a fit takes hundreds
+MAX_HEADS = 12  # or growth would go on and on towards a function that is not attention
+MAX_ENTRIES = 20_000_000  # in the Jacobian
+MAX_ANSWERS = 100_000
+SEARCHING, FINISHING = 5, 20  # answers for each parameter; the second only if they are noisy
+AT_NOISE = 8  # the largest misfit that the probe's rough figure for the noise allows
+PATIENCE = 6  # rounds of growth that may fail in a row
+SURE = 5e-3  # the uncertainty past which more answers are asked
+
+
+def most_heads(dim: int, outputs: int) -> int:
+    return min(MAX_HEADS, (MAX_PARAMETERS - (dim + 1) * outputs) // (dim * (dim + 1 + outputs)))
+
+
+def too_large(dim: int, outputs: int, heads: int | None) -> str | None:
+    """Why Fit cannot take this layer, if it cannot. It needs room for one spare head."""
+    if most_heads(dim, outputs) > (heads or 1):
+        return None
+    return (
+        f"Fit takes at most {MAX_PARAMETERS:,} parameters and {MAX_HEADS} heads, one spare "
+        f"included, and each head here has {dim * (dim + 1 + outputs):,} or more"
+    )
+
+
+def queries_for(layer: Layer, heads: int, each: float) -> int:
+    """The queries that give `each` answers for every parameter of so many heads."""
+    d, k = layer.skip.shape
+    scoring, linear = heads * d * (d + 1), (heads + 1) * d + 1
+    return int(max(each * (scoring // k + linear), 2 * scoring // max(min(heads, k), 1))) + 200
+
+
+def search(
+    best: Layer, source: Source, scale: float, noisy: bool, rng: np.random.Generator
+) -> Layer:
+    """Grow from `best`. `scale` is the size of entry that gives scores of one."""
+    failures = 0
+    while True:
+        count = min(2, most_heads(*best.skip.shape) - len(best.heads))
+        data = source(queries_for(best, len(best.heads) + count, SEARCHING))
+        layer = pruned(grown(best, data, count, scale, rng), data, floor=not noisy)
+        if better(layer, best, data) and count:
+            best, failures = layer, 0
+        else:
+            failures += 1
+        # Noise hides weak heads, so there a round must also fail to find one.
+        if data.misfit(best) < AT_NOISE and (failures or not noisy):
+            return best
+        if failures > PATIENCE or not count:
+            raise Setback(
+                f"the best fit, of {len(best.heads)} heads, stays {data.misfit(best):.1e} "
+                "times above the noise"
+            )
+
+
+def finish(
+    layer: Layer,
+    source: Source,
+    weigh: Callable[[Layer, Data], Data],
+    noisy: bool,
+    rng: np.random.Generator,
+) -> Attempt:
+    """Fit with the weights that `weigh` gives, on more answers while a head is unsure."""
+    count = queries_for(layer, len(layer.heads), FINISHING if noisy else SEARCHING)
+    while True:
+        data = weigh(layer, source(count))
+        layer = descend(layer, data, 1e-9, 30, 0.999)
+        found = with_uncertainty(layer, data, rng)
+        worst = max(found.uncertainty.values(), default=0.0)
+        # A head that fits the noise, or one of two that share a true head's work, shows here.
+        if worst > SURE or len(canonical(found.layer).heads) < len(layer.heads):
+            fewer = pruned(layer, data, floor=not noisy)
+            if len(fewer.heads) < len(layer.heads):
+                layer = fewer
+                continue
+        most = min(MAX_ANSWERS, MAX_ENTRIES // parameter_count(layer)) // layer.outputs
+        if worst <= SURE or not noisy or len(data.X) >= most:
+            return found
+        count = min(most, int(len(data.X) * min(1.3 * (worst / SURE) ** 2, 5)))

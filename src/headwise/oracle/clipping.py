@@ -1,0 +1,33 @@
+"""Finding an oracle that clips its inputs, which is attention only within that limit."""
+
+import numpy as np
+
+from headwise.arrays import Array, norm
+from headwise.oracle.gateway import Gateway
+
+LADDER = 4.0 ** np.arange(-4, 11)
+SHARP = 0.04  # a LayerNorm or a tanh also levels off, but rounds the corner by 0.2 or more
+
+
+def clipping_limit(gateway: Gateway, rng: np.random.Generator) -> float:
+    """The largest entry that passes unclipped, a little low; infinite if no clipping shows."""
+    if gateway.bounds.limited:
+        return np.inf
+    signs = rng.choice([-1.0, 1.0], (3, 1, gateway.dim))
+
+    def answers(*sizes: float) -> Array:
+        X = np.concatenate([size * signs for size in sizes])
+        return gateway.ask_unchecked(X).reshape(len(sizes), -1)
+
+    zero, far, farther = answers(0, LADDER[-1], 2 * LADDER[-1])
+    if not np.isfinite([zero, far, farther]).all() or norm(farther - far) >= SHARP * norm(
+        far - zero
+    ):
+        return np.inf
+    level = far - zero
+    shares = (answers(*LADDER) - zero) @ level / (level @ level)
+    if not len(rising := np.flatnonzero((shares > 0.1) & (shares < 0.7))):
+        return np.inf
+    limit = float(LADDER[rising[-1]] / shares[rising[-1]])
+    corner = answers(0.9 * limit, 1.05 * limit) - zero - np.outer([0.9, 1], level)
+    return 0.9 * limit if norm(corner) < SHARP * norm(level) else np.inf

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from kinds import KINDS, hard_layer
+from reference import MINILM, assert_promises, multihead, oracle, weights
+
+from headwise import (
+    Attention,
+    RecoveryError,
+    compare,
+    from_pretrained,
+    from_torch,
+    read_weights,
+    recover,
+)
+
+
+def worst(result, truth):
+    return max(match.error for match in compare(result.model, truth).matched)
+
+
+def output_error(result, truth):
+    X = np.random.default_rng(0).standard_normal((200, 8, truth.dim))
+    return np.linalg.norm(result.model(X) - truth(X)) / np.linalg.norm(truth(X))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_from_float64(kind):
+    target, truth = hard_layer(kind, 5, 3, "float64", np.random.default_rng(0))
+    result = recover(target, 5, rng=1)
+    assert_promises(result, truth)
+    assert result.model.heads == 3
+    assert worst(result, truth) < 1e-6
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_from_float32_is_right_or_raises(kind):
+    target, truth = hard_layer(kind, 4, 3, "float32", np.random.default_rng(0))
+    try:
+        result = recover(target, 4, rng=1)
+    except RecoveryError:
+        assert kind in ("heads 1e-3 apart", "offset of 1e6", "bias 80 times W")
+    else:
+        assert_promises(result, truth)
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e4])
+def test_the_row_along_the_key_is_right_at_any_scale(size):
+    parts = weights(60, 2, 0)  # too large for the polish, which would hide a fault
+    parts["W"] *= size
+    assert worst(recover(oracle(parts), 60, rng=0), Attention(**parts)) < 1e-10
+
+
+@pytest.mark.parametrize("readout", [None, np.ones(16)])
+@pytest.mark.parametrize(("dtype", "limit"), [("float64", 1e-9), ("float32", 1e-4)])
+@pytest.mark.parametrize(("scores", "values"), [(1e-3, 1), (1e-7, 1), (1e-20, 1), (1e-9, 1e-12)])
+@torch.no_grad()
+def test_layers_that_decay_has_killed(scores, values, dtype, limit, readout):
+    module = multihead(16, 4)
+    module.in_proj_weight[:32] *= scores
+    module.in_proj_bias[:32] *= scores
+    module.in_proj_weight[32:] *= values
+    truth = read_weights(module, readout=readout)
+    result = recover(from_torch(module, dtype=dtype, readout=readout), rng=0)
+    assert_promises(result, truth)
+    assert output_error(result, truth) < limit
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_heads_that_share_a_large_bias(seed):
+    parts = weights(16, 4, seed, outputs=16)
+    parts["query_bias"] += 20 * np.eye(16)[0]
+    result = recover(oracle(parts, torch.float32), 16, rng=seed)
+    assert_promises(result, Attention(**parts))
+    assert output_error(result, Attention(**parts)) < 3e-5
+
+
+def test_minilm_rounded_to_three_decimals():
+    layer = from_pretrained(MINILM, 2, dtype="float32")
+    result = recover(lambda X: np.round(layer(X), 3), layer.dim, rng=0)
+    assert_promises(result, read_weights(MINILM, 2))
+    assert worst(result, read_weights(MINILM, 2)) < 1e-2
+
+
+def test_compare_reports_a_merger_as_one():
+    parts = weights(4, 3, 0)
+    parts["W"][1] = parts["W"][0] + 1e-6 * parts["W"][1]
+    merged = Attention(parts["W"][1:], [parts["v"][:2].sum(axis=0), parts["v"][2]])
+    found = compare(merged, Attention(**parts))
+    assert max(match.error for match in found.matched) < 1e-5
+    assert [{x.head, x.merged_with} for x in found.unmatched] == [{0, 1}]
+    assert found.unmatched[0].effect < 1e-5
+
+    (dropped,) = compare(Attention(parts["W"][1:], parts["v"][1:]), Attention(**parts)).unmatched
+    assert dropped.merged_with is None
+    assert dropped.effect > 0.1
