@@ -4,20 +4,29 @@ from headwise.adapters.onnx import from_onnx
 from headwise.adapters.pretrained import from_pretrained
 from headwise.adapters.torch import from_torch
 from headwise.adapters.weights import read_weights
-from headwise.errors import BudgetExceeded, FormatError, HeadwiseError, OracleError, RecoveryError
+from headwise.errors import (
+    BudgetExceeded,
+    CheckpointError,
+    FormatError,
+    HeadwiseError,
+    OracleError,
+    RecoveryError,
+)
 from headwise.learners.fit import Fit
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
-from headwise.models.attention import Attention, load
+from headwise.models.attention import Attention
 from headwise.models.comparison import compare, distance, equivalent
+from headwise.models.transformer import Transformer, load
 from headwise.models.witness import distinguish
-from headwise.recovery import recover, verify
+from headwise.recovery import recover, recover_from_labels, recover_transformer, verify
 from headwise.result import Recovery
 from headwise.stability import enclose
 
 __all__ = [
     "Attention",
     "BudgetExceeded",
+    "CheckpointError",
     "Fit",
     "FormatError",
     "HeadwiseError",
@@ -26,6 +35,7 @@ __all__ = [
     "OracleError",
     "Recovery",
     "RecoveryError",
+    "Transformer",
     "compare",
     "distance",
     "distinguish",
@@ -37,5 +47,7 @@ __all__ = [
     "load",
     "read_weights",
     "recover",
+    "recover_from_labels",
+    "recover_transformer",
     "verify",
 ]

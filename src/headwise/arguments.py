@@ -12,6 +12,8 @@ from headwise.precision import MAX_DIGITS, balls
 
 Seed = int | np.random.SeedSequence | np.random.Generator | None
 
+MAX_DIM = 16_384  # one dense d×d array, which learners need, then takes 2 GB
+
 
 def run_seed(rng: Seed) -> int:
     """One number that fixes all of a run's random choices, so that it can be stored."""
@@ -28,6 +30,20 @@ def whole(name: str, value: object, least: int) -> int:
 
 def optional_whole(name: str, value: object, least: int) -> int | None:
     return None if value is None else whole(name, value, least)
+
+
+def dimension(given: int | None, declared: object) -> int:
+    if given is None and declared is None:
+        raise TypeError("dim is needed, since the oracle has no `dim` attribute")
+    dim = whole("dim", declared if given is None else given, 1)
+    if isinstance(declared, int) and declared != dim:
+        raise ValueError(f"dim is {dim}, but the oracle's own `dim` is {declared}")
+    if dim > MAX_DIM:
+        raise ValueError(
+            f"dim={dim} is over the limit of {MAX_DIM}: "
+            f"one dim × dim array would take {8 * dim**2 / 1e9:,.0f} GB"
+        )
+    return dim
 
 
 def tolerance(value: object) -> float:

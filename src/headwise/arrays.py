@@ -81,6 +81,13 @@ def orthonormal(count: int, dim: int, rng: np.random.Generator) -> Array:
     return np.linalg.qr(rng.standard_normal((dim, count)))[0].T
 
 
+def read_only(array: Array) -> Array:
+    # An edit in place would otherwise be lost, or change the model, without a word.
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 def from_tensors(value: Any) -> Any:
     """`value` with torch tensors turned into arrays, without importing torch."""
     if isinstance(value, list):

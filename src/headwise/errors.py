@@ -32,6 +32,10 @@ class FormatError(HeadwiseError, ValueError):
     """A file is damaged, foreign, or in a newer format."""
 
 
+class CheckpointError(HeadwiseError, ValueError):
+    """A checkpoint is another oracle's or problem's, damaged, in use, or cannot be written."""
+
+
 class Setback(Exception):
     """One attempt failed, and other random choices may succeed. Users never see it raised."""
 

@@ -9,8 +9,9 @@ from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
 from headwise.models.attention import Attention
 from headwise.models.comparison import compare, distance
-from headwise.oracle.gateway import Oracle
-from headwise.recovery import Method, recover
+from headwise.oracle.calls import Oracle
+from headwise.recovery import recover
+from headwise.run import Method
 
 # From arXiv 2608.03294: successes of 100 with binary64 answers, standard and direct.
 PAPER_BINARY64 = {(3, 2): (99, 100), (3, 4): (1, 31), (3, 8): (0, 0), (8, 4): (0, 0)}

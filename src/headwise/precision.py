@@ -1,11 +1,13 @@
 """Long numbers: mpmath's at the interface, and flint's balls for the work.
 
-flint's precision is one global. It is raised only inside `working`, and never across a call to
-the oracle, which may use flint itself. mpmath's is never changed.
+flint's precision is one global. It is raised only inside `working`, by one thread at a time, and
+never across a call to the oracle, which may use flint itself. mpmath's is never changed.
 """
 
 import math
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from decimal import Decimal
 from numbers import Integral
 from typing import Any
@@ -24,9 +26,17 @@ GUARD = 64  # bits, so that our rounding is far below the answers'
 middle = np.frompyfunc(arb.mid, 1, 1)
 
 
+_lock = threading.RLock()
+
+
 def working(digits: int) -> AbstractContextManager[None]:
-    context: AbstractContextManager[None] = ctx.workprec(dps_to_prec(digits) + GUARD)
-    return context
+    return _bits(dps_to_prec(digits) + GUARD)
+
+
+@contextmanager
+def _bits(count: int) -> Iterator[None]:
+    with _lock, ctx.workprec(count):
+        yield
 
 
 def ball(x: Any) -> arb:
@@ -44,7 +54,7 @@ def ball(x: Any) -> arb:
     if isinstance(x, Decimal) and abs(x.adjusted()) > 10 * MAX_DIGITS:
         raise ValueError(f"{x:.1e} is out of range")
     top, bottom = map(int, x.as_integer_ratio())
-    with ctx.workprec(max(top.bit_length() + 2 * GUARD, 1024)):
+    with _bits(max(top.bit_length() + 2 * GUARD, 1024)):
         return arb(fmpq(top, bottom))
 
 
@@ -55,7 +65,7 @@ def balls(array: Array) -> Array:
 def mpfs(array: Array, digits: int | None = None) -> Array:
     """The midpoints as `mpf`, rounded to `digits` if that is given."""
     if digits is not None:
-        with ctx.workprec(dps_to_prec(digits)):
+        with _bits(dps_to_prec(digits)):
             array = np.asarray(+array)
     return objects([_mpf(x.mid()) for x in array.flat]).reshape(array.shape)
 

@@ -15,7 +15,8 @@ from headwise.learners.interpolation.schedule import draw_schedule, query_size
 from headwise.learners.interpolation.sensitivity import stability_constant
 from headwise.models.attention import Attention
 from headwise.models.precise import Evaluator
-from headwise.oracle.gateway import Gateway, Oracle
+from headwise.oracle.calls import Oracle
+from headwise.oracle.gateway import Gateway
 from headwise.precision import ball, log10, mpfs, objects, working
 from headwise.progress import Reporter, reporter
 

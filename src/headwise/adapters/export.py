@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from headwise.arrays import Array
 from headwise.models.layer import Layer, Matrix
+from headwise.models.network import Network
 
 
 class AttentionModule(nn.Module):
@@ -31,7 +32,9 @@ class AttentionModule(nn.Module):
             raise ValueError(
                 f"x must be floats (batch, n, {self.embed_dim}), not {x.dtype} {tuple(x.shape)}"
             )
-        tokens = x.to(self.skip.dtype)
+        return self._outputs(x.to(self.skip.dtype)).to(x.dtype)
+
+    def _outputs(self, tokens: Tensor) -> Tensor:
         mixed = nn.functional.scaled_dot_product_attention(
             nn.functional.pad(torch.einsum("bnd,hrd->bhnr", tokens, self.query), (0, 1), value=1),
             torch.einsum("bnd,hdr->bhnr", tokens, self.key),
@@ -40,7 +43,18 @@ class AttentionModule(nn.Module):
             scale=1.0,
         )
         y = torch.einsum("bhnr,hrk->bnk", mixed, self.output) + tokens @ self.skip + self.offset
-        return (y[..., 0] if self.scalar else y).to(x.dtype)
+        return y[..., 0] if self.scalar else y
+
+
+class TransformerModule(AttentionModule):
+    """Maps (batch, n, d) to every position's output, (batch, n)."""
+
+    def __init__(self, network: Network, causal: bool) -> None:
+        super().__init__(network.layer, False, causal)
+        self.w = _parameter(network.w)
+
+    def _outputs(self, tokens: Tensor) -> Tensor:
+        return super()._outputs(tokens).relu() @ self.w
 
 
 def _stacked(matrices: list[Matrix], rows: int, columns: int) -> tuple[Array, Array]:

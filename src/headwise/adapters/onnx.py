@@ -37,6 +37,7 @@ class OnnxOracle:
     def __init__(self, path: Path, readout: ArrayLike | None, dim: int | None) -> None:
         import onnxruntime
 
+        self._arguments = path.resolve(), readout, dim
         path.open("rb").close()  # a missing file gets the usual error
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # a trial run may fail, and we say why ourselves
@@ -74,6 +75,9 @@ class OnnxOracle:
                 f"{list(shapes.values())}. Its sequence length is probably frozen. {EXPORT}"
             )
         self._readout = readout_vector(readout, tail[0] if tail else 1)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return OnnxOracle, self._arguments  # a session cannot be pickled, so a worker opens its own
 
     def __call__(self, X: Array) -> Array:
         output = self._run(X)

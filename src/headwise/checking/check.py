@@ -83,7 +83,9 @@ def check_within(
         fresh = sample(X, gateway.ask(X, extreme=True))
         error = max(error, relative(norm(fresh.residual), norm(fresh.answers)))
     # The learner's figures hold only if nothing but noise is left, at other lengths too.
-    return _verdict(error, spread * max(1, error / (NOISE_SLACK * findings.noise)), findings, tol)
+    return verdict(
+        error, spread * max(1, error / (NOISE_SLACK * findings.noise)), findings.noise, tol
+    )
 
 
 def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
@@ -123,11 +125,11 @@ def judge(
 
     error = float(np.max([*map(group_error, np.unique(labels)), min(EPSILON, findings.noise)]))
     spread = uncertainty(layer, samples, findings, follow_up, rng, fitted)
-    return _verdict(error, spread, findings, tol)
+    return verdict(error, spread, findings.noise, tol)
 
 
-def _verdict(error: float, spread: Array, findings: Findings, tol: float | None) -> Verdict:
-    limit = min(findings.noise ** (1 / 3), 0.1) if tol is None else tol
+def verdict(error: float, spread: Array, noise: float, tol: float | None) -> Verdict:
+    limit = min(noise ** (1 / 3), 0.1) if tol is None else tol
     objection = None
     if not error <= limit:
         objection = f"the model's outputs are off by {error:.1e}, and tol is {limit:.1e}"

@@ -12,9 +12,9 @@ from headwise.adapters.pretrained import from_pretrained
 from headwise.adapters.torch import from_torch
 from headwise.arrays import Array, dots, floats, unit
 from headwise.errors import OracleError
-from headwise.models.attention import load
+from headwise.models.transformer import load
 from headwise.oracle.answers import read_answers
-from headwise.oracle.gateway import Oracle
+from headwise.oracle.calls import Oracle
 
 
 def kind_of(target: str) -> Literal["script", "onnx", "saved", "pretrained"]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from headwise.arrays import Array
 from headwise.models.layer import Head, Layer
 
@@ -14,3 +16,7 @@ class Attempt:
     layer: Layer
     uncertainty: dict[Head, float] = field(default_factory=dict)
     draw: Callable[[int, int], Array] | None = None  # so many fresh sequences of a length
+
+    def figures(self, layer: Layer) -> Array:
+        """For a canonical form's heads. Those that it merged were not told apart, and have none."""
+        return np.array([self.uncertainty.get(head, np.inf) for head in layer.heads])

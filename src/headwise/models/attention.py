@@ -21,9 +21,9 @@ from headwise.arguments import (
     whole,
     whole_digits,
 )
-from headwise.arrays import Array, dyadic
+from headwise.arrays import Array, dyadic, read_only
 from headwise.models.canonical import canonical
-from headwise.models.files import Stored, read, write
+from headwise.models.files import Stored, write
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.precise import PreciseOracle
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, balls, digits_held, mpfs
@@ -130,11 +130,11 @@ class Attention:
 
     @property
     def skip(self) -> Array:
-        return self._shaped(_read_only(self._layer.skip))
+        return self._shaped(read_only(self._layer.skip))
 
     @property
     def offset(self) -> Array:
-        return self._shaped(_read_only(self._layer.offset))[()]
+        return self._shaped(read_only(self._layer.offset))[()]
 
     def __call__(self, X: ArrayLike) -> Array:
         """The last token's output for each sequence: (batch, n, dim) to (batch,) or (batch, k)."""
@@ -181,12 +181,6 @@ class Attention:
         return array[..., 0] if self._scalar else array
 
 
-def load(path: str | os.PathLike[str]) -> Attention:
-    """Open a saved model. A damaged, foreign or newer file raises `FormatError`."""
-    stored = read(path)
-    return wrap(stored.layer, stored.scalar)
-
-
 def wrap(layer: Layer, scalar: bool | None = None) -> Attention:
     """The public view of a layer. One output is a scalar unless `scalar` says otherwise."""
     model = Attention.__new__(Attention)
@@ -197,6 +191,7 @@ def wrap(layer: Layer, scalar: bool | None = None) -> Attention:
 def unwrap(model: object) -> Layer:
     if not isinstance(model, Attention):
         hint = "; pass its .model" if hasattr(model, "model") else ""
+        hint = "; its heads are in its .odd_part()" if hasattr(model, "odd_part") else hint
         raise TypeError(f"expected a headwise.Attention, not {type(model).__name__}{hint}")
     return model._layer
 
@@ -211,11 +206,4 @@ def _optional(
 
 
 def _stack(arrays: Sequence[Array], shape: tuple[int, ...]) -> Array:
-    return _read_only(np.array(arrays).reshape(len(arrays), *shape))
-
-
-def _read_only(array: Array) -> Array:
-    # An edit in place would otherwise be lost, or change the model, without a word.
-    view = array.view()
-    view.flags.writeable = False
-    return view
+    return read_only(np.array(arrays).reshape(len(arrays), *shape))

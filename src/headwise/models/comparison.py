@@ -1,4 +1,4 @@
-"""How far apart two models are."""
+"""How far apart two models are. A Transformer's heads are those of its odd part."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
@@ -9,10 +9,12 @@ from scipy.optimize import linear_sum_assignment
 
 from headwise.arguments import tolerance
 from headwise.arrays import Array, floats, norm, relative
-from headwise.models.attention import Attention, unwrap
+from headwise.models.attention import unwrap
 from headwise.models.canonical import canonical, canonical_heads, merge, separation
 from headwise.models.layer import Head, Layer
+from headwise.models.network import largest_gap
 from headwise.models.response import soft_inputs
+from headwise.models.transformer import Model, Transformer, attention_of, unwrap_network
 
 ALIKE = 0.1  # a merger changes the outputs by less than this much of dropping the head
 
@@ -58,7 +60,7 @@ class Comparison:
     offset: float
 
 
-def distance(a: Attention, b: Attention) -> float:
+def distance(a: Model, b: Model) -> float:
     """The largest parameter difference under the best matching of canonical heads.
 
     It is infinite if the head counts differ.
@@ -77,13 +79,16 @@ def distance(a: Attention, b: Attention) -> float:
     return max(heads, largest(x.skip - y.skip, x.offset - y.offset))
 
 
-def equivalent(a: Attention, b: Attention, tol: float = 1e-9) -> bool:
+def equivalent(a: Model, b: Model, tol: float = 1e-9) -> bool:
     """Whether two models are the same function, to a relative tolerance.
 
     That holds when their canonical forms agree (Proposition 3.1 of the paper). Each head's
-    error counts in proportion to its share of the output.
+    error counts in proportion to its share of the output. Transformers are compared by their
+    outputs, at every unit's kink and elsewhere, since many networks give one function.
     """
     x, y = (canonical(layer, tolerance(tol)) for layer in _layers(a, b))
+    if isinstance(a, Transformer) and isinstance(b, Transformer):
+        return largest_gap(unwrap_network(a), unwrap_network(b)) <= tol
     if len(x.heads) != len(y.heads):
         return False
     size = max((head.v.norm for head in x.heads + y.heads), default=0)
@@ -96,7 +101,7 @@ def equivalent(a: Attention, b: Attention, tol: float = 1e-9) -> bool:
     return max(_bottleneck(_costs(x.heads, y.heads, cost)), *rest) <= tol
 
 
-def compare(a: Attention, b: Attention, tol: float = 0) -> Comparison:
+def compare(a: Model, b: Model, tol: float = 0) -> Comparison:
     """Match the canonical heads of `a` to those of the reference `b`, and give their errors.
 
     Heads keep the numbers they have in `a` and `b`; merged heads go by one of theirs.
@@ -159,8 +164,10 @@ def _absorb(
     return lone
 
 
-def _layers(a: Attention, b: Attention) -> tuple[Layer, Layer]:
-    x, y = unwrap(a), unwrap(b)
+def _layers(a: Model, b: Model) -> tuple[Layer, Layer]:
+    x, y = unwrap(attention_of(a)), unwrap(attention_of(b))
+    if isinstance(a, Transformer) != isinstance(b, Transformer):
+        raise TypeError(f"cannot compare {a} with {b}; a Transformer's heads are in .odd_part()")
     if x.skip.shape != y.skip.shape:
         raise ValueError(f"cannot compare {a} with {b}: their dimensions or outputs differ")
     return x, y

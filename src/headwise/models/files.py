@@ -20,8 +20,8 @@ from headwise.errors import FormatError
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.precision import balls, mpfs, objects
 
-FORMAT = "headwise.attention"
-VERSION = 2  # which adds long numbers; float64 models are still written as version 1
+ATTENTION, TRANSFORMER = "headwise.attention", "headwise.transformer"
+VERSIONS = {ATTENTION: 2, TRANSFORMER: 1}  # 2 adds long numbers; float64 is still written as 1
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,14 @@ class Stored:
     layer: Layer
     scalar: bool
     notes: dict[str, Any] = field(default_factory=dict)  # where a recovered model came from
+    w: Array | None = None  # a Transformer's weights on the layer's rectified outputs
 
 
 def write(path: str | os.PathLike[str], stored: Stored) -> None:
     layer = stored.layer
     tensors = {"skip": layer.skip, "offset": layer.offset}
+    if stored.w is not None:
+        tensors["w"] = stored.w
     for h, head in enumerate(layer.heads):
         tensors[f"heads.{h}.query_bias"] = head.bias
         for name, matrix in (("W", head.W), ("v", head.v)):
@@ -46,7 +49,7 @@ def write(path: str | os.PathLike[str], stored: Stored) -> None:
         tensors, described["digits"] = _split(tensors), layer.digits
     about = json.dumps(described)
     metadata = {
-        "format": FORMAT,
+        "format": ATTENTION if stored.w is None else TRANSFORMER,
         "version": "1" if layer.digits is None else "2",
         "model": about,
         "sha256": _checksum(about, tensors),
@@ -85,21 +88,21 @@ def read(path: str | os.PathLike[str]) -> Stored:
     if metadata.get("sha256") != _checksum(about, tensors):
         raise FormatError(f"{path} is damaged: its contents do not match its checksum")
     try:
-        return _assemble(json.loads(about), tensors)
+        return _assemble(json.loads(about), tensors, metadata["format"] == TRANSFORMER)
     except (KeyError, TypeError, ValueError) as error:
         raise FormatError(f"{path} does not hold a valid model ({error!r})") from error
 
 
 def _require_known(path: object, metadata: dict[str, str]) -> None:
-    if metadata.get("format") != FORMAT:
+    if not (newest := VERSIONS.get(metadata.get("format", ""))):
         raise FormatError(
             f"{path} is a safetensors file, but not a headwise model. "
             "For a checkpoint, name its folder or use headwise.read_weights."
         )
     version = metadata.get("version", "")
-    if version.isdecimal() and int(version) > VERSION:
+    if version.isdecimal() and int(version) > newest:
         raise FormatError(
-            f"{path} is in format version {version}, and this headwise reads up to {VERSION}. "
+            f"{path} is in format version {version}, and this headwise reads up to {newest}. "
             "Upgrade headwise."
         )
     if version not in ("1", "2"):
@@ -137,7 +140,7 @@ def _join(tensors: dict[str, Array]) -> dict[str, Array]:
     return result
 
 
-def _assemble(about: dict[str, Any], tensors: dict[str, Array]) -> Stored:
+def _assemble(about: dict[str, Any], tensors: dict[str, Array], network: bool) -> Stored:
     digits = whole_digits(about["digits"]) if "digits" in about else None
     if digits is not None:
         tensors = _join(tensors)
@@ -165,6 +168,7 @@ def _assemble(about: dict[str, Any], tensors: dict[str, Array]) -> Stored:
 
     heads = tuple(head(f"heads.{h}") for h in range(about["heads"]))
     layer = Layer(heads, tensors.pop("skip"), vector("offset", k), digits)
+    w = vector("w", k) if network else None
     if tensors or 0 in (d, k) or (about["scalar"] and k != 1):
         raise ValueError("the tensors do not match the description")
-    return Stored(layer, bool(about["scalar"]), dict(about["notes"]))
+    return Stored(layer, bool(about["scalar"]), dict(about["notes"]), w)

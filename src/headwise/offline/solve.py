@@ -16,8 +16,8 @@ from headwise.offline.plan import Plan, fingerprint
 from headwise.oracle.digits import right_digits
 from headwise.oracle.probe import Findings, noise_at
 from headwise.precision import balls, objects
-from headwise.recovery import as_claimed
 from headwise.result import Recovery
+from headwise.search import as_claimed
 
 ADVICE = (
     "The layer may have more heads or a higher rank than planned, or fewer heads (plan with "

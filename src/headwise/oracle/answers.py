@@ -1,8 +1,10 @@
 """Turning whatever an oracle returns into a (batch, k) array, or saying what is wrong with it."""
 
+from contextlib import suppress
+
 import numpy as np
 
-from headwise.arrays import Array, from_tensors
+from headwise.arrays import Array, floats, from_tensors
 from headwise.errors import OracleError
 from headwise.precision import balls
 
@@ -45,6 +47,20 @@ def read_answers(returned: object, shape: tuple[int, ...], outputs: int | None) 
     )
 
 
+def read_labels(returned: object, shape: tuple[int, ...], outputs: int | None) -> Array:
+    """Like `read_answers`, for one boolean, or 0 or 1, a sequence."""
+    with suppress(TypeError, ValueError):
+        if (array := np.asarray(from_tensors(returned))).dtype == bool:
+            returned = array.astype(np.float64)
+    labels = floats(read_answers(returned, shape, 1))
+    if len(other := labels[(labels != 0) & (labels != 1)]):
+        raise OracleError(
+            f"A label oracle returns booleans, or 0 and 1, and this one returned {other[0]:g}. "
+            "Return `output > 0`. With the outputs themselves, use headwise.recover."
+        )
+    return labels
+
+
 def _numbers(returned: object) -> Array:
     try:
         array = np.asarray(from_tensors(returned))
@@ -53,6 +69,8 @@ def _numbers(returned: object) -> Array:
         if array.dtype.kind not in "bcSU":
             return array.astype(np.float64)
         cause = f"its entries are of type {array.dtype}"
+        if array.dtype == bool:
+            cause += "; for labels, use headwise.recover_from_labels"
     except (TypeError, ValueError, RuntimeError) as error:
         cause = str(error)
     hint = " If it is (output, weights), return the output." if isinstance(returned, tuple) else ""

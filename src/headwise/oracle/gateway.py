@@ -1,21 +1,26 @@
-"""The one way to the oracle: it counts, budgets, batches and validates."""
+"""The one way to the oracle: it counts, budgets, batches, validates, replays and spreads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
-from headwise.arguments import largest_norm, optional_whole, whole
+from headwise.arguments import dimension, largest_norm, optional_whole
 from headwise.arrays import Array, floats, lengths
 from headwise.errors import BudgetExceeded, OracleError, RecoveryError, Setback
-from headwise.oracle.answers import read_answers
+from headwise.oracle import jobs, witnesses
 from headwise.oracle.bounds import Bounds
+from headwise.oracle.calls import Caller, Oracle, require_finite
+from headwise.oracle.checkpoint import Checkpoint, keys_of
+from headwise.oracle.packing import unpack
+from headwise.oracle.workers import Workers, freeze, thaw
 from headwise.precision import balls, digits_held
 from headwise.progress import Progress, Reporter
 
-Oracle = Callable[[Array], object]
+View = Callable[[Callable[[Array], Array], Array], Array]  # answers to X, made from real ones
 
 BATCH_FLOATS = 2**18  # 2 MB a call: enough to hide a call's overhead, and it stays in cache
-MAX_DIM = 16_384  # one dense d×d array, which learners need, then takes 2 GB
 CHECK_QUERIES = 250  # about what a check takes, for estimates
 SHORTEST_LIMIT = 3  # shorter sequences do not determine the heads (Proposition 3.1)
 
@@ -30,16 +35,21 @@ class Gateway:
         batch_size: int | None,
         report: Reporter,
         max_norm: float | None = None,
+        labels: bool = False,
     ) -> None:
         if not callable(oracle):
             raise TypeError(f"the oracle must be callable, not {type(oracle).__name__}")
-        self.dim = _dimension(dim, getattr(oracle, "dim", None))
+        self.dim = dimension(dim, getattr(oracle, "dim", None))
         self.max_length = optional_whole("max_length", max_length, SHORTEST_LIMIT)
         self.bounds = Bounds(largest_norm(max_norm))
         self._max_queries = optional_whole("max_queries", max_queries, 0)
         self._batch_size = optional_whole("batch_size", batch_size, 1)
-        self._oracle, self._report = oracle, report
+        self.caller, self._report = Caller(oracle, labels), report
+        self.workers: Workers | None = None
+        self._store: Checkpoint | None = None
+        self._view: View | None = None
         self._expected: int | None = None
+        self._extra = 0  # queries that confirmed a checkpoint, less those that it has saved
         self.outputs: int | None = None
         self.digits_seen = 0  # in the longest answer, which bounds how many are right
         self.stage = "probe"
@@ -57,6 +67,11 @@ class Gateway:
 
     def batch_size(self, length: int) -> int:
         return self._batch_size or max(1, BATCH_FLOATS // (length * self.dim))
+
+    def chunk(self, length: int) -> int:
+        """How many sequences a learner should make at once: a batch or more for every worker."""
+        each = max(self.batch_size(length), BATCH_FLOATS // (length * self.dim))
+        return each * (self.workers.count if self.workers else 1)
 
     def ask(self, X: Array, *, extreme: bool = False) -> Array:
         """The (batch, k) answers to X, all finite.
@@ -76,80 +91,152 @@ class Gateway:
 
     def ask_unchecked(self, X: Array) -> Array:
         """The answers to X, which may hold NaN or infinity."""
-        return floats(self._answers(X.copy()))
+        return floats(self._answers(X.copy(), ordinary=False))
+
+    def digest(self, work: Iterable[jobs.Job]) -> Iterator[Any]:
+        """Each job's result, in order."""
+
+        def answers(job: jobs.Job) -> Iterator[Array]:
+            return (self.ask_balls(X)[:, 0] for X in job.batches())
+
+        def paid_for(job: jobs.Job) -> tuple[bytes, int | None]:
+            for X in job.batches():
+                self._afford(len(X))
+                self._count(X)
+            self._report(Progress(self.stage, self.queries, self._expected))
+            return freeze(job), self._batch_size
+
+        if not self.workers:
+            return (job.digest(answers(job)) for job in work)
+        if self._store or self._view:  # then the answers must pass through here
+            frozen = ((freeze((job, list(answers(job)))),) for job in work)
+            return map(thaw, self.workers.map(jobs.digest, frozen))
+        return map(thaw, self.workers.map(jobs.ask_and_digest, map(paid_for, work)))
+
+    @contextmanager
+    def seen_through(self, view: View) -> Iterator[None]:
+        """Learners get the view's answers, and the real queries behind them are what count."""
+        self._view = view
+        try:
+            yield
+        finally:
+            self._view = None
+
+    def resume(self, store: Checkpoint) -> None:
+        """Confirm that the checkpoint is this oracle's, and from now on replay it and add to it."""
+
+        def ask(X: Array) -> Array:
+            self._afford(len(X))
+            self._extra += len(X)
+            if self.bounds.excess(X).max() > 1:
+                raise RecoveryError(f"{store.path} was made with a larger `max_norm`, or none.")
+            return np.concatenate(list(self._calls(self._split(X))))
+
+        witnesses.confirm(store, ask)
+        self._store = store
+
+    def pin(self, name: str, X: Array, answers: Array) -> None:
+        """Have a checkpoint know the oracle by these answers too."""
+        if self._store:
+            witnesses.pin(self._store, name, X, answers)
+
+    def vouch(self, noise: float) -> None:
+        """Tell a checkpoint how far the same oracle's answers may differ."""
+        if self._store:
+            self._store.note("noise", noise)
 
     def _finite(self, X: Array, extreme: bool, copy: bool = True) -> Array:
-        answers = self._answers(X.copy() if copy else X)
-        bad = ~np.isfinite(floats(answers)).all(axis=1)
-        if not bad.any():
-            return answers
-        size = lengths(X[bad]).max(axis=1).min()
-        if extreme:
+        answers = self._answers(X.copy() if copy else X, ordinary=not extreme)
+        if (bad := _not_finite(answers)).any():
+            size = lengths(X[bad]).max(axis=1).min()
             raise Setback(f"the oracle gives NaN or infinity on tokens of norm {size:.0e}")
-        raise OracleError(
-            f"The oracle returned NaN or infinity for {bad.sum()} of {len(X)} ordinary sequences "
-            f"of length {X.shape[1]}, with token norms of {size:.2g}. Look for NaN in its "
-            "weights, a mask that hides every token, or an exp that overflows."
-        )
+        return answers
 
-    def _answers(self, X: Array) -> Array:
+    def _answers(self, X: Array, ordinary: bool) -> Array:
         """X must be a C-contiguous float64 array that the oracle is free to write to."""
-        if self._max_queries is not None and self.queries + len(X) > self._max_queries:
-            total = max(self._expected or 0, self.queries + len(X))
+        if self._view:
+            answers = self._view(lambda Y: self._real(Y, ordinary), X)
+        else:
+            answers = self._real(X, ordinary)
+        if answers.dtype == object and self.stage == "probe":
+            self.digits_seen = max(self.digits_seen, digits_held(answers))
+        return answers
+
+    def _real(self, X: Array, ordinary: bool) -> Array:
+        self._afford(len(X))
+        store, first = self._store, not self.queries
+        found: list[tuple[Array, Array]] = []
+        if store:
+            keys, opening = keys_of(X), X[: witnesses.FIRST].copy()
+            found = list(store.recall(keys))
+        rows = np.arange(len(X))
+        if found:
+            rows = np.setdiff1d(rows, replayed := np.concatenate([at for at, _ in found]))
+            self._count(X[replayed])
+            self._extra -= len(replayed)
+            self.outputs = found[0][1].shape[1]
+            self._report(Progress(self.stage, self.queries, self._expected))
+
+        parts = self._split(X[rows] if found else X)
+        results = self._calls(map(self._count, parts))
+        for at, part, answers in zip(self._split(rows, X.shape[1]), parts, results, strict=True):
+            if ordinary:  # before it is stored, or a passing fault would be replayed for ever
+                require_finite(part, _not_finite(answers))
+            if store:
+                if first and at[0] == 0:
+                    self.pin("first", opening[: len(at)], answers[: witnesses.FIRST])
+                store.add(keys[at], answers)
+            found.append((at, answers))
+            self._report(Progress(self.stage, self.queries, self._expected))
+        return _gathered(found, in_order=len(rows) == len(X))
+
+    def _split(self, X: Array, length: int | None = None) -> list[Array]:
+        size = self.batch_size(length or X.shape[1])
+        # The probe's batches stay whole, since it looks for rows that affect each other.
+        if self.workers and self.stage != "probe":
+            size = min(size, max(-(-len(X) // self.workers.count), 1))
+        return [X[i : i + size] for i in range(0, len(X), size)]
+
+    def _calls(self, parts: Iterable[Array]) -> Iterator[Array]:
+        if self.workers:
+            sent = self.workers.map(jobs.answer, ((X, self.outputs) for X in parts))
+            results = (unpack(*result) for result in sent)
+        else:
+            results = (self.caller(X, self.outputs) for X in parts)
+        for answers in results:
+            if self.outputs not in (None, answers.shape[1]):
+                raise OracleError(
+                    f"The oracle gave {self.outputs} outputs, and then {answers.shape[1]}."
+                )
+            self.outputs = answers.shape[1]
+            yield answers
+
+    def _afford(self, count: int) -> None:
+        spent = self.queries + max(self._extra, 0)
+        if self._max_queries is not None and spent + count > self._max_queries:
+            total = max(self._expected or 0, self.queries + count)
             raise BudgetExceeded(
                 f"max_queries={self._max_queries} ran out in the {self.stage} stage, after "
                 f"{self.queries} queries. The run needs {'roughly' if self._expected else 'over'} "
                 f"{total}. Raise `max_queries`."
             )
-        size = self.batch_size(X.shape[1])
-        parts = [self._call(X[i : i + size]) for i in range(0, len(X), size)]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _call(self, X: Array) -> Array:
+    def _count(self, X: Array) -> Array:
         if (longest := float(lengths(X).max())) > self.bounds.norm:
             raise RecoveryError(f"This needs a token of norm {longest:.1e}, past `max_norm`.")
-        self.by_stage[self.stage] += len(X)
+        self.by_stage[self.stage] = self.by_stage.get(self.stage, 0) + len(X)
         self.tokens += X.shape[0] * X.shape[1]
         self.largest_norm = max(self.largest_norm, longest)
-        try:
-            with np.errstate(all="ignore"):  # overflow is judged from the answers
-                returned = self._oracle(X)
-        except OracleError:  # from a wrapper of ours, which has said what is wrong
-            raise
-        except Exception as error:
-            raise OracleError(
-                f"On an input of shape {X.shape} the oracle raised {error!r}. {self._hint(X)}"
-            ) from error
-        answers = read_answers(returned, X.shape, self.outputs)
-        self.outputs = answers.shape[1]
-        if answers.dtype == object and self.stage == "probe":
-            self.digits_seen = max(self.digits_seen, digits_held(answers))
-        self._report(Progress(self.stage, self.queries, self._expected))
-        return answers
-
-    def _hint(self, X: Array) -> str:
-        if self.outputs is None:
-            return (
-                "It must take a float64 NumPy array of shape (batch, n, dim), and return shape "
-                "(batch,) or (batch, k). Check `dim`, and that it takes a batch and not one "
-                "sequence. A torch module goes through headwise.from_torch, which calls module(x)."
-            )
-        return (
-            f"It answered earlier queries. These tokens have norms up to {lengths(X).max():.0e}, "
-            "and any size must be accepted. If the shape is the cause, see `max_length` and "
-            "`batch_size`."
-        )
+        return X
 
 
-def _dimension(given: int | None, declared: object) -> int:
-    if given is None and declared is None:
-        raise TypeError("dim is needed, since the oracle has no `dim` attribute")
-    dim = whole("dim", declared if given is None else given, 1)
-    if isinstance(declared, int) and declared != dim:
-        raise ValueError(f"dim is {dim}, but the oracle's own `dim` is {declared}")
-    if dim > MAX_DIM:
-        raise ValueError(
-            f"dim={dim} is over the limit of {MAX_DIM}: "
-            f"one dim × dim array would take {8 * dim**2 / 1e9:,.0f} GB"
-        )
-    return dim
+def _not_finite(answers: Array) -> Array:
+    return np.asarray(~np.isfinite(floats(answers)).all(axis=1))
+
+
+def _gathered(found: list[tuple[Array, Array]], in_order: bool) -> Array:
+    rows, parts = zip(*found, strict=True)
+    if any(part.dtype == object for part in parts):
+        parts = tuple(part if part.dtype == object else balls(part) for part in parts)
+    answers = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return np.asarray(answers if in_order else answers[np.argsort(np.concatenate(rows))])

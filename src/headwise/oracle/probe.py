@@ -91,6 +91,7 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
         batches = digit_queries(gateway.dim, scale, most, rng)
         digits = right_digits([gateway.ask_balls(X)[:, 0] for X in batches], most)
         noise = noise_at(digits)
+    gateway.vouch(noise)
     precision, digits = max(precision, EPSILON), max(round(digits), 1)
     return Findings(scale, noise, precision, floor, offset, digits, loud)
 

@@ -99,7 +99,9 @@ class Interpolator:
 
     def attempt(self, number: int) -> Attempt:
         self.gateway.expect(len(self.schedule))
-        return Attempt(solve(self.schedule, self._ask, self.digits, self.heads))
+        return Attempt(
+            solve(self.schedule, self._ask, self.digits, self.heads, self.gateway.digest)
+        )
 
     def _ask(self, X: Array) -> Array:
         return self.gateway.ask_balls(X)[:, 0]

@@ -1,8 +1,8 @@
 """From answers to each head's scores u_iᵀW q_j, and from those to its parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from flint import arb
@@ -10,9 +10,10 @@ from flint import arb
 from headwise.arrays import Array
 from headwise.learners.interpolation.poles import Poles
 from headwise.learners.interpolation.schedule import Column, Schedule
-from headwise.precision import entries, matrix, objects, working
+from headwise.precision import entries, matrix, middle, objects, working
 
 Ask = Callable[[Array], Array]  # sequences to their answers, as balls (batch,)
+Spread = Callable[[Iterable["ColumnJob"]], Iterator[Any]]  # jobs to their results, in order
 
 
 class Decoder(Protocol):
@@ -29,31 +30,61 @@ class Decoder(Protocol):
 
 @dataclass(frozen=True)
 class Reading:
-    """Balls: the scores (H, d, columns), None where unread; v (H, d); and one-token answers."""
+    """Balls: the scores (H, d, columns), None where unread; v (H, d); and one-token answers.
+
+    `scatter` is how far each head's values differed between columns, which each read them anew.
+    """
 
     scores: Array
     v: Array
     alone: Array
+    scatter: list[Array]
 
 
-def read(schedule: Schedule, ask: Ask, decoder: Decoder, digits: int) -> Reading:
+@dataclass(frozen=True)
+class ColumnJob:
+    """A column after the first, and its bridge. It needs nothing from the other columns."""
+
+    own: Column
+    across: Column
+    heads: int
+    alone: list[arb]  # the answers to the two last tokens alone; empty if they are to be asked
+    known: Poles
+    decoder: Decoder
+    weight: int
+    digits: int
+
+    def batches(self) -> Iterator[Array]:
+        for column in (self.own, self.across):
+            if not self.alone:
+                yield column.q[None, None]
+            yield from _lengths(column, self.heads)
+
+    def digest(self, answers: Iterator[Array]) -> tuple[arb, Array, Array]:
+        """The last token's own answer, the scores, and how far the values are from the known."""
+        alone, tables = [], []
+        for i, column in enumerate((self.own, self.across)):
+            alone.append(self.alone[i] if self.alone else next(answers)[0])
+            tables.append(_samples(answers, column, self.heads, alone[i], self.digits))
+        with working(self.digits):
+            new = self.decoder.decode(tables[0])
+            found = self.decoder.match(self.known, new, tables[1], self.weight, same_u=True)
+            gaps = np.abs(middle(found.values - self.known.values)).max(axis=0)
+            scatter = middle(gaps / np.abs(middle(self.known.values)).max(axis=0))
+        return alone[0], found.scores, scatter
+
+
+def read(
+    schedule: Schedule, ask: Ask, decoder: Decoder, digits: int, spread: Spread | None = None
+) -> Reading:
     """Ask the schedule's batches in order, a column at a time, so that few answers are held."""
-
-    def samples(column: Column, alone: arb) -> Array:
-        table = np.empty((len(column.u), 2 * schedule.heads), object)
-        for m in range(table.shape[1] if len(table) else 0):
-            table[:, m] = ask(column.queries(m + 1))
-        with working(digits):
-            return table - objects([alone])
-
-    def one_token(q: Array) -> arb:
-        if schedule.direct:
-            return ask(q[None, None])[0]
-        with working(digits):
-            return (matrix(q[None]) * matrix(total[:, None]))[0, 0]
-
     alone = [ask(schedule.Q[:1, None])[0]]
-    own, bridge = samples(schedule.column(0), alone[0]), samples(schedule.bridge(0), alone[0])
+    own, bridge = (
+        _samples(
+            map(ask, _lengths(column, schedule.heads)), column, schedule.heads, alone[0], digits
+        )
+        for column in (schedule.column(0), schedule.bridge(0))
+    )
     with working(digits):
         found = decoder.decode(own)
         top = _rows(found, [0] * len(bridge))
@@ -62,19 +93,42 @@ def read(schedule: Schedule, ask: Ask, decoder: Decoder, digits: int) -> Reading
             np.vstack([found.scores[:1], rest.scores]), np.vstack([found.values[:1], rest.values])
         )
         v = entries(matrix(schedule.U).solve(matrix(first.values))).T
-        total = v.sum(axis=0, initial=arb(0))
+        total = matrix(v.sum(axis=0, initial=arb(0))[:, None])
 
-    scores = np.full((len(v), schedule.dim, len(schedule.Q)), None)
-    scores[:, :, 0] = first.scores.T
-    for j in range(1, len(schedule.Q)):
-        alone.append(one_token(schedule.Q[j]))
-        own, across = samples(schedule.column(j), alone[j]), schedule.bridge(j)
-        bridge = samples(across, one_token(across.q))
+    def job(j: int) -> ColumnJob:
+        own, across = schedule.column(j), schedule.bridge(j)
         with working(digits):
-            known = _rows(first, slice(len(own)))
-            column = decoder.match(known, decoder.decode(own), bridge, 1 + schedule.affine, True)
-        scores[:, : len(own), j] = column.scores.T
-    return Reading(scores, v, objects(alone))
+            derived = (
+                [] if schedule.direct else (matrix(np.array([own.q, across.q])) * total).entries()
+            )
+        known = _rows(first, slice(len(own.u)))
+        return ColumnJob(
+            own, across, schedule.heads, derived, known, decoder, 1 + schedule.affine, digits
+        )
+
+    scores, scatter = np.full((len(v), schedule.dim, len(schedule.Q)), None), []
+    scores[:, :, 0] = first.scores.T
+    jobs = map(job, range(1, len(schedule.Q)))
+    results = spread(jobs) if spread else (x.digest(map(ask, x.batches())) for x in jobs)
+    for j, (single, column, apart) in enumerate(results, 1):
+        scores[:, : len(column), j] = column.T
+        alone.append(single)
+        scatter.append(apart)
+    return Reading(scores, v, objects(alone), scatter)
+
+
+def _lengths(column: Column, heads: int) -> Iterator[Array]:
+    return (column.queries(m + 1) for m in range(2 * heads if len(column.u) else 0))
+
+
+def _samples(
+    answers: Iterator[Array], column: Column, heads: int, alone: arb, digits: int
+) -> Array:
+    table = np.empty((len(column.u), 2 * heads), object)
+    for m in range(table.shape[1] if len(table) else 0):
+        table[:, m] = next(answers)
+    with working(digits):
+        return table - objects([alone])
 
 
 def parameters(schedule: Schedule, reading: Reading) -> tuple[Array, Array]:

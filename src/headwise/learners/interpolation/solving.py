@@ -8,7 +8,7 @@ from headwise.arrays import Array, floats
 from headwise.errors import Setback
 from headwise.learners.interpolation import poles
 from headwise.learners.interpolation.poles import Poles
-from headwise.learners.interpolation.reading import Ask, parameters, read
+from headwise.learners.interpolation.reading import Ask, Spread, parameters, read
 from headwise.learners.interpolation.schedule import Schedule
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.precision import FLOAT_DIGITS, middle, mpfs, working
@@ -16,13 +16,15 @@ from headwise.precision import FLOAT_DIGITS, middle, mpfs, working
 CLEAR = 1e-6  # a value labels a head if it is this much nearer than the next
 
 
-def solve(schedule: Schedule, ask: Ask, digits: int, heads: int | None) -> Layer:
+def solve(
+    schedule: Schedule, ask: Ask, digits: int, heads: int | None, spread: Spread | None = None
+) -> Layer:
     """The model behind the answers. If `heads` is None, the schedule's count is only a bound."""
     decoder = _Midpoints(heads, digits)
-    reading = read(schedule, ask, decoder, digits)
+    reading = read(schedule, ask, decoder, digits, spread)
     with working(digits):
         for h, scores in enumerate(reading.scores):
-            least = decoder.score_noise(h)
+            least = _score_noise([column[h] for column in reading.scatter], len(reading.v), digits)
             _complete(scores, schedule.core, least)
             if all(abs(x.mid()) < least for x in scores.flat):
                 scores[:] = arb(0)
@@ -41,18 +43,16 @@ def noise_in(size: arb, digits: int) -> arb:
     return 1000 * size * arb(10) ** -digits
 
 
+def _score_noise(scatter: list[arb], heads: int, digits: int) -> arb:
+    """A head's score that is smaller than this cannot be told from zero."""
+    if not scatter:  # one column: allow for the usual loss
+        return arb(10) ** min(6 * heads + 3 - digits, -digits // 2)
+    return min(100 * max(scatter) + arb(10) ** (3 - digits), arb(10) ** (-digits // 2))
+
+
 class _Midpoints:
     def __init__(self, heads: int | None, digits: int) -> None:
         self.heads, self.digits = heads, digits
-        self._scatter: Array | None = None  # of each head's values, which every column reads anew
-
-    def score_noise(self, h: int) -> arb:
-        """A score of head h that is smaller than this cannot be told from zero."""
-        if self._scatter is None:  # one column: allow for the usual loss
-            return arb(10) ** min(6 * (self.heads or 0) + 3 - self.digits, -self.digits // 2)
-        return min(
-            100 * self._scatter[h] + arb(10) ** (3 - self.digits), arb(10) ** (-self.digits // 2)
-        )
 
     def decode(self, samples: Array) -> Poles:
         samples = middle(samples)
@@ -72,12 +72,7 @@ class _Midpoints:
             unsure = unsure[~sure]
         for pair, across in zip(unsure, self.decode(bridge[unsure]).scores, strict=True):
             order[pair] = _by_sum(known.scores[pair], new.scores[pair], weight * across)
-        matched = new.in_order(order)
-        if same_u and order.size:
-            gaps = np.abs(middle(matched.values - known.values)).max(axis=0)
-            scatter = middle(gaps / np.abs(middle(known.values)).max(axis=0))
-            self._scatter = scatter if self._scatter is None else np.maximum(self._scatter, scatter)
-        return matched
+        return new.in_order(order)
 
 
 def _by_value(known: Array, new: Array) -> tuple[Array, Array]:

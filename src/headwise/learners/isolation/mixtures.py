@@ -33,7 +33,7 @@ class Mixer:
     def scores(self, groups: Array, last: Array, size: float) -> Array:
         """size · u·k_h(q) for each group's rows u and each last token q: (groups, q, H, m)."""
         _, m, d = self.rows.shape
-        alone, count = self.g.alone(last), max(1, self.g.gateway.batch_size(m + 1) // len(last))
+        alone, count = self.g.alone(last), max(1, self.g.gateway.chunk(m + 1) // len(last))
         answers = np.empty((len(groups), *alone.shape))
         for at in range(0, len(groups), count):
             u = size * self.rows[groups[at : at + count], None]

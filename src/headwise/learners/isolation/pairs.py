@@ -28,7 +28,7 @@ class Pairs:
     def __call__(self, u: Array, copies: int = 1) -> Array:
         """g for u of any leading shape. More copies of q lower every score by ln(copies)."""
         flat, alone = u.reshape(-1, len(self.q)), self.alone(self.q)
-        answers, count = np.empty((len(flat), len(alone))), self.gateway.batch_size(1 + copies)
+        answers, count = np.empty((len(flat), len(alone))), self.gateway.chunk(1 + copies)
         for at in range(0, len(flat), count):
             X = np.empty((len(flat[at : at + count]), 1 + copies, len(self.q)))
             X[:, 1:] = self.q

@@ -1,0 +1,35 @@
+"""The check from labels, on both sides of the decision boundary and very near it."""
+
+from functools import partial
+
+import numpy as np
+
+from headwise.arrays import Array, norm, relative
+from headwise.checking.check import LENGTHS, NOISE_SLACK, Verdict, verdict
+from headwise.models.layer import Layer
+from headwise.oracle.gateway import Gateway
+from headwise.oracle.labels import LabelFindings, straddle
+
+POINTS = 40  # on the boundary, at each length
+
+
+def check_labels(
+    layer: Layer,
+    gateway: Gateway,
+    findings: LabelFindings,
+    tol: float | None,
+    spread: Array,
+    rng: np.random.Generator,
+) -> Verdict:
+    """The error is the model's output where the oracle's is zero, or has the other sign."""
+    gateway.expect(len(LENGTHS) * POINTS * (findings.bits + 3))
+    error = findings.noise
+    for n in LENGTHS:
+        draw = partial(findings.draw, length=min(n, gateway.max_length or n), rng=rng)
+        wide = straddle(gateway, draw, POINTS)
+        near = wide.narrowed(gateway, findings.bits)
+        typical = np.concatenate([-layer(wide.below), layer(wide.above)])
+        missed = np.concatenate([layer(near.below), layer(near.above), typical.clip(max=0)])
+        error = max(error, relative(norm(missed), norm(typical)) if typical.any() else np.inf)
+    widened = spread * max(1, error / (NOISE_SLACK * findings.noise))
+    return verdict(error, widened, findings.noise, tol)

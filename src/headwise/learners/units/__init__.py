@@ -1,0 +1,51 @@
+"""A Transformer's hidden units, once its heads are known. See docs/transformer.md.
+
+With z the heads' mean tokens and the last token,  T = ℓ·z + ½ Σ_j s_j |n_j·z|,  where s_j = ±1.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from headwise.arrays import Array, lengths, norm, unit
+from headwise.errors import RecoveryError
+from headwise.learners.units.polish import polished
+from headwise.learners.units.signs import orientations
+from headwise.learners.units.walk import Kinks, walk
+from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.network import Network
+from headwise.oracle.gateway import Gateway
+
+MAX_WIDTH = 1_024  # of z: each unit costs this many queries, and time in its cube
+
+
+def find_network(gateway: Gateway, odd: Layer, noise: float, rng: np.random.Generator) -> Network:
+    """`odd` is T(X) − T(−X), and `noise` the relative error of its outputs."""
+    d = gateway.dim
+    if (width := (len(odd.heads) + 1) * d) > MAX_WIDTH:
+        raise RecoveryError(f"The units have {width:,} inputs each; the limit is {MAX_WIDTH:,}.")
+    layer = replace(odd, heads=tuple(replace(head, bias=np.zeros(d)) for head in odd.heads))
+    linear = np.concatenate([*(head.v.dense() for head in odd.heads), odd.skip])[:, 0] / 2
+    kinks = polished(walk(gateway, layer, linear, noise, rng), gateway, layer, noise, rng)
+
+    normals, signs = _relu_form(kinks, noise)
+    if norm(normals[:, -d:]) < 10 * kinks.error + 10 * noise * norm(normals):
+        normals[:, -d:] = 0
+    order = np.argsort(-lengths(normals))
+    *values, skip = np.split(unit(normals[order]).T, len(odd.heads) + 1)
+    heads = tuple(Head(h.W, h.bias, Matrix(v)) for h, v in zip(layer.heads, values, strict=True))
+    return Network(Layer(heads, skip, np.zeros(len(order))), (signs * lengths(normals))[order])
+
+
+def _relu_form(kinks: Kinks, noise: float) -> tuple[Array, Array]:
+    """relu(x) = (|x| + x)/2, so each unit must face the way that makes the linear parts sum to ℓ.
+
+    Where none does, as with opposite units, two more units carry what is left.
+    """
+    parts = kinks.signs[:, None] * kinks.normals
+    slack = 10 * kinks.error + 10 * noise * norm(kinks.linear)
+    facing = orientations(parts, 2 * kinks.linear, slack)
+    normals, left = facing[:, None] * kinks.normals, kinks.linear - facing @ parts / 2
+    if norm(left) <= slack and len(normals):
+        return normals, kinks.signs
+    return np.vstack([normals, left, -left]), np.append(kinks.signs, [1, -1])

@@ -1,0 +1,169 @@
+"""Finding the kinks. z is odd in X, so the half circle cos t·X0 + sin t·X1 crosses every unit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headwise.arrays import Array, lengths, norm, rms, svd, unit
+from headwise.errors import Setback
+from headwise.models.layer import Layer
+from headwise.models.network import features, token_size
+from headwise.oracle.gateway import Gateway
+
+GRID = 256  # points on the path, which show where to look
+SPARE = 4  # queries past a gradient's size, which expose a step across a kink
+CLEAR = 8  # a departure this many times the expected error is real
+MAX_UNITS = 1_024
+
+
+@dataclass(frozen=True)
+class Kinks:
+    normals: Array  # (m, D)
+    signs: Array  # (m,)
+    linear: Array  # (D,)
+    error: float  # of all the normals together
+
+
+@dataclass(frozen=True)
+class Region:
+    """Around X(t), T = gradient·z."""
+
+    t: float
+    z: Array
+    gradient: Array
+    error: float
+
+
+def sequences(gateway: Gateway, layer: Layer, count: int, rng: np.random.Generator) -> Array:
+    """Long enough for the heads' mean tokens to move apart, and with room within the bounds."""
+    length = min(2 * len(layer.heads) + 2, gateway.max_length or 999)
+    X = token_size(layer) * rng.standard_normal((count, length, layer.dim))
+    return gateway.bounds.clamp(1.6 * X) / 1.6
+
+
+def walk(
+    gateway: Gateway, layer: Layer, linear: Array, noise: float, rng: np.random.Generator
+) -> Kinks:
+    path = _Path(gateway, layer, noise, rng)
+    here = path.region(0.0, np.pi / GRID)
+    ahead = [Region(np.pi, -here.z, 2 * linear - here.gradient, 2 * here.error)]
+    while ahead:
+        jump, error = path.jump(here, ahead[-1])
+        if norm(jump) <= CLEAR * error / 2:
+            here = ahead.pop()
+        elif not path.add_unit(here, ahead[-1], jump, error):
+            ahead.append(path.region(*path.between(here, ahead[-1])))
+        if len(path.signs) > MAX_UNITS or len(ahead) > 40:
+            raise Setback(f"the answers are not linear between the kinks of {MAX_UNITS:,} units")
+    return Kinks(path.normals, path.signs, linear, norm(path.errors))
+
+
+class _Path:
+    """The half circle, the answers on it, and the units found so far."""
+
+    def __init__(
+        self, gateway: Gateway, layer: Layer, noise: float, rng: np.random.Generator
+    ) -> None:
+        self.gateway, self.layer, self.rng = gateway, layer, rng
+        self.ends, self.width = (
+            sequences(gateway, layer, 2, rng),
+            (len(layer.heads) + 1) * layer.dim,
+        )
+        self.normals, self.signs, self.errors = np.empty((0, self.width)), np.empty(0), np.empty(0)
+        self.t, self.z, self.answers = np.empty(0), np.empty((0, self.width)), np.empty(0)
+        self.sample(np.linspace(0, np.pi, GRID))
+        self.noise = max(noise * rms(self.answers), 1e-300)
+
+    def at(self, t: Array) -> Array:
+        return np.tensordot(np.column_stack([np.cos(t), np.sin(t)]), self.ends, 1)
+
+    def sample(self, t: Array) -> tuple[Array, Array]:
+        z, answers = self._ask(self.at(t))
+        order = np.argsort(np.append(self.t, t))
+        self.t, self.answers = np.append(self.t, t)[order], np.append(self.answers, answers)[order]
+        self.z = np.vstack([self.z, z])[order]
+        return z, answers
+
+    def region(self, t: float, room: float) -> Region:
+        """The gradient at t, where the next kink is likely `room` away or more."""
+        X = self.at(np.array([t]))
+        z, size = features(self.layer, X)[0], rms(X.ravel())
+        basis = np.eye(X.size).reshape(-1, *X.shape[1:])
+        slopes = (features(self.layer, X + 1e-6 * size * basis) - z) / (1e-6 * size)
+        moves, sizes, _ = svd(slopes)
+        if len(sizes) < self.width or sizes[-1] < 1e-6 * sizes[0]:
+            raise Setback(
+                "the heads' mean tokens do not span their space: heads are too alike, or too "
+                "sharp, or `max_length` is under H + 1"
+            )
+        steps = np.vstack([np.eye(self.width), unit(self.rng.standard_normal((SPARE, self.width)))])
+        steps = (steps / sizes.clip(min=0.03) @ moves.T).reshape(-1, *X.shape[1:])
+        self.gateway.expect(int(self.width * (len(self.signs) + 4) * (np.pi - t) / (t + 0.3)))
+        for shrink in (5, 40, 1e3, 1e5):
+            near, answers = self._ask(np.vstack([X, X + norm(z) * room / shrink * steps]))
+            left, sizes, right = svd(near)
+            gradient = (answers @ left / sizes) @ right
+            gradient += ((answers - near @ gradient) @ left / sizes) @ right
+            if norm(answers - near @ gradient) <= CLEAR * self.noise:
+                return Region(t, z, gradient, self.noise * norm(1 / sizes))
+        raise Setback(
+            "the answers are not piecewise linear in the heads found. A head whose effective value "
+            "Σ_j w[j]·B[j,h] is zero does that, since T(X) − T(−X) hides it"
+        )
+
+    def jump(self, a: Region, b: Region) -> tuple[Array, float]:
+        """What the known units leave of the change in the gradient, and its error."""
+        before, after = np.sign(self.normals @ a.z), np.sign(self.normals @ b.z)
+        known = (self.signs * (after - before) / 2) @ self.normals
+        error = norm(np.append(self.errors[before != after], [a.error, b.error]))
+        return b.gradient - a.gradient - known, error
+
+    def add_unit(self, a: Region, b: Region, jump: Array, error: float) -> bool:
+        """Whether the jump is one unit's: then each region reaches up to where jump·z = 0."""
+        low, high = a.t, b.t
+        if (rising := jump @ b.z > 0) == (jump @ a.z > 0):
+            return False
+        for _ in range(8):
+            t = np.linspace(low, high, 33)
+            past = (features(self.layer, self.at(t)) @ jump > 0) == rising
+            first = max(int(past.argmax()), 1)
+            low, high = t[first - 1], t[first]
+        for region in (a, b):
+            if self._departs(
+                region, *self.sample(low + (region.t - low) * np.array([1e-3, 0.1]))
+            ).any():
+                return False
+        self.normals = np.vstack([self.normals, jump])
+        self.signs, self.errors = (
+            np.append(self.signs, 2.0 * rising - 1),
+            np.append(self.errors, error),
+        )
+        return True
+
+    def between(self, a: Region, b: Region) -> tuple[float, float]:
+        """A place just past the first unknown kink and short of the last, and the room there."""
+        for _ in range(12):
+            inside = (self.t > a.t) & (self.t < b.t)
+            t = np.concatenate([[a.t], self.t[inside], [b.t]])
+            past_a, short_of_b = (
+                self._departs(x, self.z[inside], self.answers[inside]) for x in (a, b)
+            )
+            if (past_a & short_of_b).any():
+                i = 1 + int((past_a & short_of_b).argmax())
+                room = 0.3 * min(t[i + 1] - t[i], np.pi / GRID)
+                return t[i] + room, room
+            i = 1 + int(np.append(past_a, True).argmax())
+            self.sample(np.linspace(t[i - 1], t[i], 9)[1:-1])
+        raise Setback("two units' kinks are too near each other for the oracle's precision")
+
+    def _departs(self, region: Region, z: Array, answers: Array) -> Array:
+        """Which answers the region's gradient and the known units do not explain."""
+        inputs = z @ self.normals.T
+        crossed = np.sign(inputs) != np.sign(self.normals @ region.z)
+        predicted = z @ region.gradient + (crossed * np.abs(inputs)) @ self.signs
+        errors = np.hypot(region.error, lengths(crossed * self.errors))
+        expected = self.noise + errors * lengths(z - region.z) / np.sqrt(self.width)
+        return np.asarray(np.abs(answers - predicted) > CLEAR * expected)
+
+    def _ask(self, X: Array) -> tuple[Array, Array]:
+        return features(self.layer, X), self.gateway.ask(X, extreme=True)[:, 0]

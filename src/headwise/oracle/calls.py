@@ -1,0 +1,56 @@
+"""One call to the oracle, here or on a worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from headwise.arrays import Array, lengths
+from headwise.errors import OracleError
+from headwise.oracle.answers import read_answers, read_labels
+
+Oracle = Callable[[Array], object]
+
+
+@dataclass(frozen=True)
+class Caller:
+    oracle: Oracle
+    labels: bool
+
+    def __call__(self, X: Array, outputs: int | None) -> Array:
+        """The answers (batch, k). `outputs` is the width of earlier ones, if there were any."""
+        X = np.require(X, requirements=["C", "W"])  # an array that has travelled may be read-only
+        try:
+            with np.errstate(all="ignore"):  # overflow is judged from the answers
+                returned = self.oracle(X)
+        except OracleError:  # from a wrapper of ours, which has said what is wrong
+            raise
+        except Exception as error:
+            raise OracleError(
+                f"On an input of shape {X.shape} the oracle raised {error!r}. {_hint(X, outputs)}"
+            ) from error
+        return (read_labels if self.labels else read_answers)(returned, X.shape, outputs)
+
+
+def require_finite(X: Array, bad: Array) -> None:
+    """`bad` marks the ordinary sequences whose answers are not finite."""
+    if bad.any():
+        raise OracleError(
+            f"The oracle returned NaN or infinity for {bad.sum()} of {len(X)} ordinary sequences "
+            f"of length {X.shape[1]}, with token norms of {lengths(X[bad]).max(axis=1).min():.2g}. "
+            "Look for NaN in its weights, a mask that hides every token, or an exp that overflows."
+        )
+
+
+def _hint(X: Array, outputs: int | None) -> str:
+    if outputs is None:
+        return (
+            "It must take a float64 NumPy array of shape (batch, n, dim), and return shape "
+            "(batch,) or (batch, k). Check `dim`, and that it takes a batch and not one "
+            "sequence. A torch module goes through headwise.from_torch, which calls module(x)."
+        )
+    return (
+        f"It answered earlier queries. These tokens have norms up to {lengths(X).max():.0e}, "
+        "and any size must be accepted. If the shape is the cause, see `max_length` and "
+        "`batch_size`."
+    )

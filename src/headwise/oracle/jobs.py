@@ -1,0 +1,42 @@
+"""What a worker can be asked to do. Each task gets the worker's own copy of the oracle first."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from headwise.arrays import Array, floats
+from headwise.oracle.calls import Caller, require_finite
+from headwise.oracle.packing import pack
+from headwise.oracle.workers import freeze, thaw
+from headwise.precision import balls
+
+
+class Job(Protocol):
+    """Ordinary queries, and the long arithmetic on their answers, which can go to one worker."""
+
+    def batches(self) -> Iterator[Array]: ...
+
+    def digest(self, answers: Iterator[Array]) -> Any:
+        """`answers` holds balls (batch,) for each of the batches."""
+
+
+def answer(caller: Caller, X: Array, outputs: int | None) -> tuple[bytes, tuple[int, int]]:
+    answers = caller(X, outputs)
+    return pack(answers), answers.shape
+
+
+def digest(_: Caller, frozen: bytes) -> bytes:
+    job, answers = thaw(frozen)
+    return freeze(job.digest(iter(answers)))
+
+
+def ask_and_digest(caller: Caller, frozen: bytes, batch_size: int | None) -> bytes:
+    def ask(X: Array) -> Array:
+        size = batch_size or len(X)
+        answers = np.vstack([caller(X[i : i + size].copy(), 1) for i in range(0, len(X), size)])
+        require_finite(X, ~np.isfinite(floats(answers[:, 0])))
+        return answers[:, 0] if answers.dtype == object else balls(answers[:, 0])
+
+    job = thaw(frozen)
+    return freeze(job.digest(map(ask, job.batches())))

@@ -1,0 +1,155 @@
+"""From labels to values: bisection finds sequences whose output is zero."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headwise.arrays import EPSILON, Array, norm, svd
+from headwise.errors import OracleError, RecoveryError, Setback
+from headwise.oracle.bounds import Bounds
+from headwise.oracle.gateway import Gateway
+
+SAMPLES = 128
+BITS = 50  # past this, float64 tokens have no room between them
+SCALES = 2.0 ** np.arange(-7, 8)  # token sizes that suit weights from 1e-4 to 1e4
+LEANS = 2.0 ** np.arange(-1, 10, 0.5)
+AGREED = 0.7  # of labels that the last token alone predicts, when the heads weigh as much as it
+NO_SUM = (
+    "The values sum to zero, or nearly: {}. Labels then give no scale to measure the heads by, "
+    "and |Σv| cannot be made 1."
+)
+
+
+@dataclass(frozen=True)
+class Brackets:
+    """Pairs of sequences, labelled False and True, with the decision boundary between them."""
+
+    below: Array
+    above: Array
+
+    @property
+    def middle(self) -> Array:
+        return np.asarray((self.below + self.above) / 2)
+
+    def narrowed(self, gateway: Gateway, bits: int) -> "Brackets":
+        """Halve them all, side by side, so many times."""
+        below, above = self.below, self.above
+        for _ in range(bits):
+            middle = (below + above) / 2
+            high = label(gateway, middle)[:, None, None]
+            below, above = np.where(high, below, middle), np.where(high, middle, above)
+        return Brackets(below, above)
+
+
+def label(gateway: Gateway, X: Array) -> Array:
+    return np.asarray(gateway.ask(X)[:, 0] > 0)
+
+
+def straddle(gateway: Gateway, draw: Callable[[int], Array], count: int) -> Brackets:
+    """So many pairs of fresh sequences with opposite labels."""
+    X = draw(2 * count)
+    high = label(gateway, X)
+    while (have := min(high.sum(), (~high).sum())) < count:
+        if len(X) > 40 * count:
+            raise Setback("nearly all labels are the same, as under a large offset")
+        X = np.concatenate([X, more := draw(min(3 * (count - have) + 8, len(X)))])
+        high = np.append(high, label(gateway, more))
+    return Brackets(X[~high][:count], X[high][:count])
+
+
+@dataclass(frozen=True)
+class LabelFindings:
+    """A single token's output is q·linear + offset, in the unit that makes |linear| = 1."""
+
+    linear: Array
+    offset: float
+    noise: float
+    bounds: Bounds
+    scale: float = 1.0  # entries of this size give scores of order one
+    lean: float = 1.0  # the last token times this, and the others' distance from it over this
+
+    @property
+    def bits(self) -> int:
+        """The halvings that are worth their labels."""
+        return min(BITS, int(-np.log2(self.noise)) + 2)
+
+    def shaped(self, Z: Array) -> Array:
+        """Standard normal sequences, made to suit the layer."""
+        q = Z[:, -1:] * self.lean
+        X = self.scale * np.concatenate([q + Z[:, :-1] / self.lean, q], axis=1)
+        return self.bounds.clamp(X)
+
+    def draw(self, count: int, length: int, rng: np.random.Generator) -> Array:
+        sizes = 2 ** rng.uniform(0.5, 2, (count, 1, 1))
+        return self.shaped(sizes * rng.standard_normal((count, length, len(self.linear))))
+
+
+def probe_labels(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
+    Z = rng.standard_normal((SAMPLES, 3, gateway.dim))
+    _require_sound(gateway, gateway.bounds.clamp(Z))
+    findings = _hyperplane(gateway, rng)
+    gateway.vouch(findings.noise)
+
+    for lean in LEANS:
+        X = (findings := replace(findings, lean=lean)).shaped(Z)
+        alone = X[:, -1] @ findings.linear + findings.offset > 0
+        if np.mean(label(gateway, X) == alone) >= AGREED + 0.1 * (lean < 1):
+            break
+    else:
+        raise RecoveryError(NO_SUM.format("a last token, however long, does not decide the label"))
+
+    # Scaling a sequence changes its label only by moving the attention.
+    sizes = SCALES[max(2 * gateway.bounds.widest(gateway.dim), SCALES[0]) >= SCALES]
+    labels = np.array([label(gateway, replace(findings, scale=s).shaped(Z)) for s in sizes])
+    flips = (labels[1:] != labels[:-1]).sum(axis=1) ** 2
+    middle = np.exp(np.average(np.log(sizes[:-1]), weights=flips)) if flips.any() else 1.0
+    return replace(findings, scale=float(min(middle, gateway.bounds.widest(gateway.dim))))
+
+
+def _require_sound(gateway: Gateway, X: Array) -> None:
+    labels = label(gateway, X)
+    if np.mean(label(gateway, X) != labels) > 0.02:
+        raise OracleError(
+            "The oracle's labels for the same batch differ. Dropout or noise is probably on, "
+            "and bisection needs labels that repeat."
+        )
+    other = X.copy()
+    other[::2] = X[::2, ::-1]
+    if np.mean((label(gateway, other) != labels)[1::2]) > 0.02:
+        raise OracleError(
+            "Rows of a batch affect each other's labels. The input is (batch, n, dim)."
+        )
+    if np.ptp(labels.astype(int)) == 0 and np.all(
+        label(gateway, gateway.bounds.clamp(1e6 * X)) == labels
+    ):
+        raise RecoveryError(
+            f"The oracle is constant: every label is {bool(labels[0])}, so there is no boundary "
+            "to find. It must return `output > 0` for a layer whose output takes both signs."
+        )
+
+
+def _hyperplane(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
+    """The boundary among single tokens."""
+    d = gateway.dim
+
+    def draw(count: int) -> Array:
+        return gateway.bounds.clamp(4 * rng.standard_normal((count, 1, d)))
+
+    try:
+        wide = straddle(gateway, draw, 2 * d + 8)
+    except Setback:
+        raise RecoveryError(
+            NO_SUM.format("single tokens all get one label") + " A large offset does that too."
+        ) from None
+    points = wide.narrowed(gateway, BITS + 2).middle[:, 0]
+    _, sizes, turn = svd(np.column_stack([points, np.ones(len(points))]))
+    plane = turn[-1] / norm(turn[-1, :-1])
+    plane *= np.sign(np.sum((wide.above - wide.below) @ plane[:-1]))
+    noise = max(sizes[-1] / norm(turn[-1, :-1]) / norm(wide.above) * np.sqrt(d), 8 * EPSILON)
+    if noise > 1e-3:
+        raise RecoveryError(
+            NO_SUM.format("no hyperplane parts the labels of single tokens")
+            + " Or the oracle is too coarse, or not an attention layer alone."
+        )
+    return LabelFindings(plane[:-1], float(plane[-1]), float(noise), gateway.bounds)

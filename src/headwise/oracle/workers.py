@@ -1,0 +1,139 @@
+"""Running tasks on a user's executor. The oracle goes to each worker once, and stays there."""
+
+import io
+import os
+import pickle
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future
+from functools import cached_property
+from typing import Any, Self
+
+from flint import arb
+
+from headwise.errors import OracleError
+from headwise.oracle.calls import Caller
+
+KEPT = 4  # oracles that a worker holds, for runs that share a cluster
+ABSENT = "this worker does not have the oracle"
+
+_own: dict[str, Caller] = {}  # this process's runs, which its threads need no copy of
+_received: dict[str, Caller] = {}
+_lock = threading.Lock()
+
+
+class Workers:
+    """Pickle serves here only as every executor uses it: between one user's own processes."""
+
+    def __init__(self, executor: Executor, caller: Caller) -> None:
+        if hasattr(executor, "get_executor"):  # a Dask client
+            executor = executor.get_executor()
+        if not isinstance(executor, Executor):
+            raise TypeError(
+                f"executor must be a concurrent.futures.Executor or a Dask client, not {executor!r}"
+            )
+        self._executor, self._caller, self._token = executor, caller, secrets.token_hex(16)
+        self.count, self._sent, self._number = _size(executor), False, 0
+
+    def __enter__(self) -> Self:
+        _own[self._token] = self._caller
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del _own[self._token]
+
+    def map(self, task: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+        """`task(caller, *each)` in order. Only a few are made ahead, so memory stays bounded."""
+        flying: deque[tuple[Future[Any], tuple[Any, ...]]] = deque()
+        try:
+            for each in arguments:
+                flying.append((self._submit(None, task, *each), (task, *each)))
+                if len(flying) >= 2 * self.count:
+                    yield self._land(flying)
+            while flying:
+                yield self._land(flying)
+        except BrokenExecutor as error:
+            raise OracleError(
+                f"A worker died, and its pool with it: {error} A `checkpoint` keeps the answers."
+            ) from error
+        finally:
+            for future, _ in flying:
+                future.cancel()
+
+    def _land(self, flying: deque[tuple[Future[Any], tuple[Any, ...]]]) -> Any:
+        future, call = flying.popleft()
+        result = future.result()
+        if _absent(result) and not self._sent:
+            self._sent = True
+            for sent in [self._submit(self._payload, _linger) for _ in range(self.count)]:
+                sent.result()
+        if _absent(result):
+            result = self._submit(None, *call).result()
+        if _absent(result):  # a worker that is new, or was busy
+            result = self._submit(self._payload, *call).result()
+        return result
+
+    def _submit(self, payload: bytes | None, *call: Any) -> Future[Any]:
+        self._number += 1  # or Dask would merge equal calls, and so hide a random oracle
+        return self._executor.submit(_run, self._token, self._number, payload, *call)
+
+    @cached_property
+    def _payload(self) -> bytes:
+        import cloudpickle
+
+        try:
+            return bytes(cloudpickle.dumps(self._caller))
+        except Exception as error:
+            raise OracleError(
+                f"The oracle cannot be sent to a worker: {error!r}. Use threads, or have it open "
+                "its files and connections on its first call."
+            ) from error
+
+
+def _run(token: str, _: int, payload: bytes | None, task: Callable[..., Any], *each: Any) -> Any:
+    with _lock:
+        if token not in _own and token not in _received:
+            if payload is None:
+                return ABSENT
+            try:
+                _received[token] = pickle.loads(payload)
+            except Exception as error:
+                raise OracleError(f"A worker cannot load the oracle: {error!r}.") from error
+            for old in list(_received)[:-KEPT]:
+                del _received[old]
+        caller = _own.get(token) or _received[token]
+    return task(caller, *each)
+
+
+def _linger(_: Caller) -> None:
+    time.sleep(0.05)  # so that the next copy of the oracle goes to another worker
+
+
+def _absent(result: object) -> bool:
+    return isinstance(result, str) and result == ABSENT
+
+
+def _size(executor: Any) -> int:
+    """The standard has no public way to ask."""
+    if client := getattr(executor, "_client", None):
+        return max(sum(client.nthreads().values()), 1)
+    return int(getattr(executor, "_max_workers", None) or os.cpu_count() or 1)
+
+
+class _BallPickler(pickle.Pickler):
+    def reducer_override(self, x: object) -> Any:
+        if isinstance(x, arb):
+            return arb, (tuple(map(int, x.mid().man_exp())) if x.is_finite() else "nan",)
+        return NotImplemented
+
+
+def freeze(value: object) -> bytes:
+    """For `thaw`. flint's balls cannot be pickled, so their midpoints go in their place."""
+    _BallPickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
+thaw = pickle.loads
