@@ -9,6 +9,7 @@ from kinds import KINDS, hard_layer
 import headwise
 
 SIZES = [(1, 2), (2, 2), (2, 3), (3, 2), (3, 4), (4, 3), (5, 2), (8, 4), (16, 3)]
+FITTED = ("W2", "naive", "clips", "heads", "offset")  # kinds that often need Fit
 PRECISIONS = {"float64": 0.4, "float32": 0.4, "6 decimals": 0.08, "noise": 0.06, "float16": 0.06}
 
 
@@ -18,7 +19,7 @@ def trial(seed):
         rng.choice(list(KINDS)),
         rng.choice(list(PRECISIONS), p=[*PRECISIONS.values()]),
     )
-    coarse = precision in ("noise", "float16") or kind.startswith(("W2", "naive", "clips"))
+    coarse = precision in ("noise", "float16") or kind.startswith(FITTED)
     dim, heads = SIZES[rng.integers(len(SIZES) - 2 * coarse)]  # Fit is slow on the last two
     if (dim < heads and kind == "disjoint coordinates") or (dim == 1 and kind == "rank 1"):
         kind = "random"

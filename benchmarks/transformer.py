@@ -1,4 +1,4 @@
-"""One-layer ReLU Transformers, H and m not given. An argument sets the runs for each row, or 100."""
+"""One-layer ReLU Transformers, H and m not given. An argument sets the runs a row, or 100."""
 
 import sys
 
@@ -62,7 +62,9 @@ def trial(size, dtype, seed):
     if (result := attempt(headwise.recover_transformer, oracle, dim, rng=rng)) is None:
         return None
     fresh = [rng.standard_normal((60, n, dim)) for n in range(1, 31)]
-    errors = [np.linalg.norm(result.model(X) - oracle(X)) / np.linalg.norm(oracle(X)) for X in fresh]
+    errors = [
+        np.linalg.norm(result.model(X) - oracle(X)) / np.linalg.norm(oracle(X)) for X in fresh
+    ]
     return max(errors), result.queries
 
 

@@ -7,8 +7,10 @@ from headwise.checking.network import check_network
 from headwise.errors import RecoveryError, Setback
 from headwise.failures import Failures, best_rejected, no_model
 from headwise.learners.fit import Fit
+from headwise.learners.isolation.scores import SMALL
 from headwise.learners.labels import ADVICE, learn_from_labels
 from headwise.learners.units import find_network
+from headwise.learners.units.walk import NOISY
 from headwise.models.attention import unwrap, wrap
 from headwise.models.canonical import canonical
 from headwise.models.transformer import wrap_network
@@ -27,7 +29,9 @@ def search_transformer(run: Run) -> Recovery:
     try:
         with gateway.seen_through(odd_part):
             findings = probe(gateway, run.rng)
-            heads = search(run, findings)
+            # The polish doubles the cost of the heads, and the units then lose what it gained.
+            needed = findings.noise > NOISY or gateway.dim <= SMALL
+            heads = search(replace(run, polish=needed), findings)
     except RecoveryError as error:
         error.partial = None  # it is a model of the odd part, and no Transformer
         error.args = (f"Learning the heads from T(X) − T(−X) failed. {error}",)
@@ -39,7 +43,7 @@ def search_transformer(run: Run) -> Recovery:
         for _ in range(RUNS):
             try:
                 gateway.stage = "units"
-                network = find_network(gateway, odd, max(heads.error, findings.noise), run.rng)
+                network = find_network(gateway, odd, max(heads.error / 3, findings.noise), run.rng)
                 gateway.stage = "check"
                 verdict = check_network(
                     network, gateway, findings, run.tol, heads.uncertainty, run.rng

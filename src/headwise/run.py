@@ -12,7 +12,7 @@ from headwise.arguments import Claims, Seed, run_seed, tolerance
 from headwise.checking.check import Verdict
 from headwise.errors import RecoveryError
 from headwise.learners.fit import Fit
-from headwise.learners.fit.search import too_large
+from headwise.learners.fit.rounds import too_large
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
 from headwise.models.transformer import Model
@@ -33,6 +33,7 @@ class Run:
     tol: float | None
     method: Method | None
     rng: np.random.Generator
+    polish: bool = True
 
     def result(self, model: Model, verdict: Verdict, noise: float, method: object) -> Recovery:
         return Recovery(

@@ -70,7 +70,7 @@ def _learner(method: Method, run: Run, findings: Findings) -> Learner:
     arguments = run.gateway, findings, run.claims, run.rng
     if isinstance(method, Interpolation):
         return Interpolator(method, *arguments)
-    return Fitter(*arguments) if isinstance(method, Fit) else Isolator(*arguments)
+    return Fitter(*arguments) if isinstance(method, Fit) else Isolator(*arguments, run.polish)
 
 
 def _attempts(learner: Learner, run: Run, failed: Failures) -> Recovery | None:

@@ -1,15 +1,20 @@
 """Damped Gauss–Newton on a model's parameters."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import DTypeLike
 from scipy.linalg.lapack import dposv
 
-from headwise.arrays import Array, lengths, norm, unit
+from headwise.arrays import Array, lengths, norm, svd, unit
 from headwise.learners.tangent import Tangent
-from headwise.models.layer import Layer
+from headwise.models.layer import Layer, Matrix
 
+Solver = Callable[[float], tuple[Array, float]]  # damping to a step, and the share of χ² it removes
+
+SMALL = 60  # parameters for which an SVD is cheap. Such layers are the worst conditioned.
 COARSE = 3e-6  # more damping than this hides the rounding of float32, which is twice as fast
 LEAST = 1e-14  # damping, about the rounding in a Gram matrix of unit columns
 
@@ -44,28 +49,61 @@ def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) 
     for _ in range(steps):
         tangent = Tangent(layer)
         J, scales = data.jacobian(tangent, np.float32 if damping > COARSE else np.float64)
-        gram = J.T @ J
-        gradient = norm(now) * (J.T @ unit(now).astype(J.dtype)).astype(np.float64)
+        solve = (_by_svd if len(scales) <= SMALL else _by_gram)(J, now)
         while True:
-            trial = tangent.moved(_solve(gram, damping, gradient) / scales)
-            if norm(then := data.residual(trial)) < norm(now):
+            trial, then = _with_best_values(tangent.moved(solve(damping)[0] / scales), data)
+            if norm(then) < norm(now):
                 break
             damping *= 8
             # Even with no damping, the linear model may forecast no gain worth having.
-            if damping > 1e3 or _settled(gram, gradient, now, stall):
+            if damping > 1e3 or solve(0)[1] < 4 * (1 - stall**2):
                 return layer
         left, layer, now = norm(then) / norm(now), trial, then
-        if left > 1 - (1 - stall) / 10 or (left > stall and _settled(gram, gradient, now, stall)):
+        if left > 1 - (1 - stall) / 10 or (left > stall and solve(0)[1] < 4 * (1 - stall**2)):
             break
-        damping = max(damping / 10, LEAST)
+        damping = max(damping / 10, 1e-26 if len(scales) <= SMALL else LEAST)
     return layer
 
 
-def _settled(gram: Array, gradient: Array, residual: Array, stall: float) -> bool:
-    return bool(_solve(gram, LEAST, gradient) @ gradient < 4 * (1 - stall**2) * norm(residual) ** 2)
+def _with_best_values(layer: Layer, data: Data) -> tuple[Layer, Array]:
+    """The values enter linearly. Solving for them anew lets a step follow a curved valley."""
+    q = np.column_stack([data.X[:, -1], np.ones(len(data.X))])
+    design = data.weights * np.hstack([*(head.mean_token(data.X) for head in layer.heads), q])
+    values = np.vstack([*(head.v.dense() for head in layer.heads), layer.skip, layer.offset])
+    residual = data.weights * data.answers - design @ values
+    sizes = lengths(design.T).clip(min=1e-150)
+    design /= sizes
+    change = _damped(design.T @ design, LEAST, design.T @ residual)
+    values, d = values + change / sizes[:, None], layer.dim
+    heads = (replace(h, v=Matrix(values[i * d : (i + 1) * d])) for i, h in enumerate(layer.heads))
+    return Layer(tuple(heads), values[-d - 1 : -1], values[-1]), np.ravel(
+        residual - design @ change
+    )
 
 
-def _solve(gram: Array, damping: float, gradient: Array) -> Array:
+def _by_gram(J: Array, residual: Array) -> Solver:
+    gram, gradient = J.T @ J, (J.T @ unit(residual).astype(J.dtype)).astype(np.float64)
+
+    @cache
+    def solve(damping: float) -> tuple[Array, float]:
+        step = _damped(gram, max(damping, LEAST), gradient)
+        return norm(residual) * step, float(step @ gradient)
+
+    return solve
+
+
+def _by_svd(J: Array, residual: Array) -> Solver:
+    left, sizes, right = svd(J)
+    along, sizes = unit(residual) @ left, sizes.astype(np.float64)
+
+    def solve(damping: float) -> tuple[Array, float]:
+        step = along * sizes / (sizes**2 + damping + 1e-28)
+        return norm(residual) * step @ right, float(step @ (along * sizes))
+
+    return solve
+
+
+def _damped(gram: Array, damping: float, gradient: Array) -> Array:
     while True:
         damped = gram.astype(np.float64).T  # in LAPACK's order
         np.fill_diagonal(damped, damped.diagonal() + damping)

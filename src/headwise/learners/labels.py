@@ -10,7 +10,7 @@ from headwise.learners.attempt import Attempt
 from headwise.learners.covariance import with_uncertainty
 from headwise.learners.descent import Data, descend
 from headwise.learners.fit.growth import pruned
-from headwise.learners.fit.search import queries_for, search
+from headwise.learners.fit.rounds import queries_for, search
 from headwise.models.layer import Layer
 from headwise.oracle.gateway import Gateway
 from headwise.oracle.labels import NO_SUM, Brackets, LabelFindings, straddle

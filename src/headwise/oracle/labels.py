@@ -14,7 +14,9 @@ SAMPLES = 128
 BITS = 50  # past this, float64 tokens have no room between them
 SCALES = 2.0 ** np.arange(-7, 8)  # token sizes that suit weights from 1e-4 to 1e4
 LEANS = 2.0 ** np.arange(-1, 10, 0.5)
-AGREED = 0.7  # of labels that the last token alone predicts, when the heads weigh as much as it
+# The share of labels that the last token alone should predict. With less, layers whose output is
+# small everywhere fit the boundary too well, and with more, the last token cannot vary along Σv.
+AGREED = 0.9
 NO_SUM = (
     "The values sum to zero, or nearly: {}. Labels then give no scale to measure the heads by, "
     "and |Σv| cannot be made 1."
@@ -94,7 +96,7 @@ def probe_labels(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
     for lean in LEANS:
         X = (findings := replace(findings, lean=lean)).shaped(Z)
         alone = X[:, -1] @ findings.linear + findings.offset > 0
-        if np.mean(label(gateway, X) == alone) >= AGREED + 0.1 * (lean < 1):
+        if np.mean(label(gateway, X) == alone) >= AGREED:
             break
     else:
         raise RecoveryError(NO_SUM.format("a last token, however long, does not decide the label"))

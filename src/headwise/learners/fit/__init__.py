@@ -10,7 +10,7 @@ from headwise.errors import Setback
 from headwise.learners.attempt import Attempt
 from headwise.learners.covariance import with_uncertainty
 from headwise.learners.descent import Data, descend
-from headwise.learners.fit.search import FINISHING, finish, queries_for, search, too_large
+from headwise.learners.fit.rounds import FINISHING, finish, queries_for, search, too_large
 from headwise.models.canonical import separation
 from headwise.models.layer import Layer, Matrix
 from headwise.models.response import rounding_gain
@@ -27,7 +27,6 @@ class Fit:
 
 
 class Fitter:
-    attempts = 1  # its rounds of growth are its retries
     advice = "It may have more heads than Fit can find from such answers, or not be attention."
     method = Fit()
 
@@ -41,6 +40,9 @@ class Fitter:
         self.bounds = replace(
             gateway.bounds, entry=min(gateway.bounds.entry, self._largest_entry())
         )
+        # Rounds of growth are retries enough, but for the narrow valleys of exact, tiny layers.
+        self.attempts = 3 if gateway.dim <= 2 and self.findings.noise < 1e-12 else 1
+        self._octaves = 1.5 + 2 / gateway.dim**2  # at d = 1, heads differ in sharpness alone
         self._X, self._answers = np.empty((0, 3, gateway.dim)), np.empty((0, self.outputs))
 
     def attempt(self, number: int) -> Attempt:
@@ -70,7 +72,7 @@ class Fitter:
 
     def _draw(self, count: int, length: int) -> Array:
         """Tokens from soft to fairly sharp, with short entries that half precision holds."""
-        sizes = self.findings.scale * 2 ** self.rng.uniform(0, 1.5, (count, 1, 1))
+        sizes = self.findings.scale * 2 ** self.rng.uniform(0, self._octaves, (count, 1, 1))
         X = self.bounds.clamp(sizes * self.rng.standard_normal((count, length, self.gateway.dim)))
         mantissa, exponent = np.frexp(X)
         return np.asarray(np.ldexp(np.trunc(mantissa * 256) / 256, exponent))
@@ -92,7 +94,7 @@ class Fitter:
     def _largest_entry(self) -> float:
         """The largest entries, up to any that we would send, that do not overflow."""
         signs = self.rng.choice([-1.0, 1.0], (4, 1, self.gateway.dim))
-        size = 16 * self.findings.scale
+        size = 32 * self.findings.scale
         while size > self.findings.scale / 2:
             X = self.gateway.bounds.shrink(size * signs)
             whole, half = np.split(self.gateway.ask_unchecked(np.vstack([X, X / 2])), 2)

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arrays import Array, norm
-from headwise.learners.descent import Data, descend
+from headwise.learners.descent import SMALL, Data, descend
+from headwise.learners.tangent import parameter_count
 from headwise.models.layer import Head, Layer, Matrix
 
 CANDIDATES = 12  # random heads tried for each one added
@@ -23,14 +24,14 @@ def grown(layer: Layer, data: Data, count: int, scale: float, rng: np.random.Gen
         options += [(f * h.W.dense(), f * h.bias) for h in layer.heads for f in (-1, 0.5, 2)]
         heads = [Head(Matrix(W), bias, Matrix(np.zeros((d, k)))) for W, bias in options]
         layer = _best([(*layer.heads, head) for head in heads], layer, data)
-    return descend(layer, data, 1e-2, STEPS, 0.99)
+    return descend(layer, data, 1e-2, _steps(layer), 0.99)
 
 
 def pruned(layer: Layer, data: Data, floor: float) -> Layer:
     """The fit without the heads that do not earn their place. A misfit of `floor` is perfect."""
     while layer.heads:
         fewer = [layer.heads[:h] + layer.heads[h + 1 :] for h in range(len(layer.heads))]
-        trial = descend(_best(fewer, layer, data), data, 1e-4, STEPS // 3, 0.99)
+        trial = descend(_best(fewer, layer, data), data, 1e-4, _steps(layer) // 3, 0.99)
         if data.misfit(trial) > floor and better(layer, trial, data):
             break
         layer = trial
@@ -43,6 +44,10 @@ def better(layer: Layer, than: Layer, data: Data) -> bool:
     extra = max(len(layer.heads) - len(than.heads), 0.1) * d * (d + 1 + k)
     margin = 1 + PENALTY * extra / data.answers.size
     return bool(data.misfit(than) ** 2 > margin * data.misfit(layer) ** 2)
+
+
+def _steps(layer: Layer) -> int:
+    return STEPS * (4 if parameter_count(layer) <= SMALL else 1)
 
 
 def _best(choices: list[tuple[Head, ...]], layer: Layer, data: Data) -> Layer:

@@ -44,7 +44,12 @@ class Isolator:
     method = Isolation()
 
     def __init__(
-        self, gateway: Gateway, findings: Findings, claims: Claims, rng: np.random.Generator
+        self,
+        gateway: Gateway,
+        findings: Findings,
+        claims: Claims,
+        rng: np.random.Generator,
+        polish: bool,
     ) -> None:
         if gateway.bounds.limited:
             raise Setback(f"the oracle clips entries at about {gateway.bounds.entry:.1e}")
@@ -57,7 +62,7 @@ class Isolator:
             )
         self.gateway, self.claims, self.rng = gateway, claims, rng
         self.findings = findings.limited_to(FLOAT_DIGITS)
-        self._mixed = False
+        self._mixed, self._polish = False, polish
         gateway.stage = "learn"
         size = max(findings.loud, LARGE)
         answers = gateway.ask_unchecked(size * np.eye(gateway.dim)[:, None])
@@ -72,7 +77,7 @@ class Isolator:
         g = Pairs(self.gateway, self.findings, self.linear, q, orthonormal(d, d, rng))
         jumps = find_jumps(g, g.far * REACHES[number % len(REACHES)], rng)
         dense = len(jumps.angles) * d * (d + 1)
-        polishing = int(1.3 * dense) + 150 if dense < MAX_PARAMETERS else 0
+        polishing = int(1.3 * dense) + 150 if dense < MAX_PARAMETERS * self._polish else 0
         self.gateway.expect(dense + len(jumps.angles) * (7 * d + 60) + polishing)
         keys = rough_keys(g, jumps)
         values = find_values(g, jumps, keys, rng)
@@ -87,6 +92,8 @@ class Isolator:
             measure_heads(g, heads, self._on_rank, polishing, rng)
         skip = self.linear - sum(head.v.dense() for head in heads)
         layer = Layer(tuple(heads), skip, self.findings.offset)
+        if not self._polish:
+            return Attempt(layer)
         self.gateway.expect(polish_queries(layer))
         return polish(layer, self.gateway, self.findings, rng)
 

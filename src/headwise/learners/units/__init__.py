@@ -29,7 +29,7 @@ def find_network(gateway: Gateway, odd: Layer, noise: float, rng: np.random.Gene
     kinks = polished(walk(gateway, layer, linear, noise, rng), gateway, layer, noise, rng)
 
     normals, signs = _relu_form(kinks, noise)
-    if norm(normals[:, -d:]) < 10 * kinks.error + 10 * noise * norm(normals):
+    if norm(normals[:, -d:]) < 10 * norm(kinks.errors) + 10 * noise * norm(normals):
         normals[:, -d:] = 0
     order = np.argsort(-lengths(normals))
     *values, skip = np.split(unit(normals[order]).T, len(odd.heads) + 1)
@@ -43,7 +43,7 @@ def _relu_form(kinks: Kinks, noise: float) -> tuple[Array, Array]:
     Where none does, as with opposite units, two more units carry what is left.
     """
     parts = kinks.signs[:, None] * kinks.normals
-    slack = 10 * kinks.error + 10 * noise * norm(kinks.linear)
+    slack = 10 * norm(kinks.errors) + 10 * noise * norm(kinks.linear)
     facing = orientations(parts, 2 * kinks.linear, slack)
     normals, left = facing[:, None] * kinks.normals, kinks.linear - facing @ parts / 2
     if norm(left) <= slack and len(normals):

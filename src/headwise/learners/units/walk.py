@@ -12,7 +12,9 @@ from headwise.oracle.gateway import Gateway
 
 GRID = 256  # points on the path, which show where to look
 SPARE = 4  # queries past a gradient's size, which expose a step across a kink
-CLEAR = 8  # a departure this many times the expected error is real
+CLEAR = 5  # a departure this many times the expected error is real
+NOISY = 1e-11
+SHRINKS = (0.5, 3, 20, 1e3, 1e5)  # of a step; the first is worth its risk only against noise
 MAX_UNITS = 1_024
 
 
@@ -21,7 +23,7 @@ class Kinks:
     normals: Array  # (m, D)
     signs: Array  # (m,)
     linear: Array  # (D,)
-    error: float  # of all the normals together
+    errors: Array  # (m,): of each normal
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,19 @@ def walk(
     path = _Path(gateway, layer, noise, rng)
     here = path.region(0.0, np.pi / GRID)
     ahead = [Region(np.pi, -here.z, 2 * linear - here.gradient, 2 * here.error)]
+    regions = 0
     while ahead:
         jump, error = path.jump(here, ahead[-1])
         if norm(jump) <= CLEAR * error / 2:
             here = ahead.pop()
         elif not path.add_unit(here, ahead[-1], jump, error):
             ahead.append(path.region(*path.between(here, ahead[-1])))
-        if len(path.signs) > MAX_UNITS or len(ahead) > 40:
-            raise Setback(f"the answers are not linear between the kinks of {MAX_UNITS:,} units")
-    return Kinks(path.normals, path.signs, linear, norm(path.errors))
+            regions += 1
+        if len(path.signs) > MAX_UNITS or regions > 30 + 3 * len(path.signs):
+            raise Setback(
+                f"the answers are too coarse to part the kinks, or there are over {MAX_UNITS:,}"
+            )
+    return Kinks(path.normals, path.signs, linear, path.errors)
 
 
 class _Path:
@@ -72,7 +78,9 @@ class _Path:
         self.normals, self.signs, self.errors = np.empty((0, self.width)), np.empty(0), np.empty(0)
         self.t, self.z, self.answers = np.empty(0), np.empty((0, self.width)), np.empty(0)
         self.sample(np.linspace(0, np.pi, GRID))
-        self.noise = max(noise * rms(self.answers), 1e-300)
+        self.quiet = noise <= NOISY
+        # Precise answers have digits to spare, so there we allow for far more noise than was seen.
+        self.noise = max((30 if self.quiet else 1) * noise * rms(self.answers), 1e-300)
 
     def at(self, t: Array) -> Array:
         return np.tensordot(np.column_stack([np.cos(t), np.sin(t)]), self.ends, 1)
@@ -99,7 +107,7 @@ class _Path:
         steps = np.vstack([np.eye(self.width), unit(self.rng.standard_normal((SPARE, self.width)))])
         steps = (steps / sizes.clip(min=0.03) @ moves.T).reshape(-1, *X.shape[1:])
         self.gateway.expect(int(self.width * (len(self.signs) + 4) * (np.pi - t) / (t + 0.3)))
-        for shrink in (5, 40, 1e3, 1e5):
+        for shrink in SHRINKS[self.quiet :]:
             near, answers = self._ask(np.vstack([X, X + norm(z) * room / shrink * steps]))
             left, sizes, right = svd(near)
             gradient = (answers @ left / sizes) @ right
@@ -119,26 +127,23 @@ class _Path:
         return b.gradient - a.gradient - known, error
 
     def add_unit(self, a: Region, b: Region, jump: Array, error: float) -> bool:
-        """Whether the jump is one unit's: then each region reaches up to where jump·z = 0."""
+        """Whether the jump is one unit's: then that unit explains the answers round its kink."""
         low, high = a.t, b.t
         if (rising := jump @ b.z > 0) == (jump @ a.z > 0):
             return False
-        for _ in range(8):
+        for _ in range(10):
             t = np.linspace(low, high, 33)
             past = (features(self.layer, self.at(t)) @ jump > 0) == rising
             first = max(int(past.argmax()), 1)
             low, high = t[first - 1], t[first]
-        for region in (a, b):
-            if self._departs(
-                region, *self.sample(low + (region.t - low) * np.array([1e-3, 0.1]))
-            ).any():
-                return False
+        before = self.normals, self.signs, self.errors
         self.normals = np.vstack([self.normals, jump])
-        self.signs, self.errors = (
-            np.append(self.signs, 2.0 * rising - 1),
-            np.append(self.errors, error),
-        )
-        return True
+        self.signs = np.append(self.signs, 2.0 * rising - 1)
+        self.errors = np.append(self.errors, error)
+        near = np.outer([a.t - low, b.t - low], [1e-5, 1e-3, 0.1])
+        if self._departs(a, *self.sample(low + np.append(near, 0))).any():
+            self.normals, self.signs, self.errors = before
+        return len(self.signs) > len(before[1])
 
     def between(self, a: Region, b: Region) -> tuple[float, float]:
         """A place just past the first unknown kink and short of the last, and the room there."""

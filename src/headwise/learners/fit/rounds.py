@@ -21,7 +21,7 @@ MAX_ENTRIES = 20_000_000  # in the Jacobian
 MAX_ANSWERS = 100_000
 SEARCHING, FINISHING = 5, 20  # answers for each parameter; the second only if they are noisy
 AT_NOISE = 8  # the largest misfit that the probe's rough figure for the noise allows
-PATIENCE = 6  # rounds of growth that may fail in a row
+PATIENCE = 6  # rounds of growth that may fail in a row; fewer for large models
 SURE = 5e-3  # the uncertainty past which more answers are asked
 
 
@@ -62,7 +62,7 @@ def search(
         # Noise hides weak heads, so there a round must also fail to find one.
         if data.misfit(best) < AT_NOISE and (failures or not noisy):
             return best
-        if failures > PATIENCE or not count:
+        if failures > PATIENCE // (1 + parameter_count(best) // 400) or not count:
             raise Setback(
                 f"the best fit, of {len(best.heads)} heads, stays {data.misfit(best):.1e} "
                 "times above the noise"
