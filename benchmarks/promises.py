@@ -8,8 +8,8 @@ from kinds import KINDS, hard_layer
 
 import headwise
 
-SIZES = [(1, 2), (2, 2), (2, 3), (3, 2), (3, 4), (4, 3), (5, 2), (8, 4), (16, 3)]
-FITTED = ("W2", "naive", "clips", "heads", "offset")  # kinds that often need Fit
+SIZES = [(1, 2), (2, 2), (2, 3), (3, 2), (4, 2), (4, 3), (3, 4), (8, 4), (12, 3)]
+FITTED = ("W2", "naive", "clips", "heads", "offset", "bias")  # kinds that often need Fit
 PRECISIONS = {"float64": 0.4, "float32": 0.4, "6 decimals": 0.08, "noise": 0.06, "float16": 0.06}
 
 
@@ -20,7 +20,7 @@ def trial(seed):
         rng.choice(list(PRECISIONS), p=[*PRECISIONS.values()]),
     )
     coarse = precision in ("noise", "float16") or kind.startswith(FITTED)
-    dim, heads = SIZES[rng.integers(len(SIZES) - 2 * coarse)]  # Fit is slow on the last two
+    dim, heads = SIZES[rng.integers(len(SIZES) - 3 * coarse)]  # Fit is slow on the last three
     if (dim < heads and kind == "disjoint coordinates") or (dim == 1 and kind == "rank 1"):
         kind = "random"
     exact, truth = hard_layer(kind, dim, heads, "float32" if precision == "float32" else float, rng)

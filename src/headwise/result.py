@@ -1,13 +1,24 @@
 """The one result type."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING
 
-from headwise.arrays import Array
+from headwise.adapters.extras import require
+from headwise.arrays import Array, norm
 from headwise.models.attention import unwrap
-from headwise.models.transformer import Model, attention_of
+from headwise.models.transformer import Model, Transformer, attention_of
+from headwise.tables import Rows, html_table, text_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+HEADER = ("head", "rank", "|W|", "|query bias|", "|v|", "uncertainty")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Recovery:
     """A model, what it cost, and how well it is known. docs/guarantees.md has the promises."""
 
@@ -29,6 +40,37 @@ class Recovery:
     """(H,): each head's estimated relative parameter error."""
     method: object
     """The method that ran, or None from `verify`."""
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._summary(), text_table(HEADER, self._rows())])
+
+    def _repr_html_(self) -> str:
+        summary = "<br>".join(map(escape, self._summary()))
+        return f"<p>{summary}</p>{html_table(HEADER, self._rows())}"
+
+    def plot(self, reference: Model | None = None) -> Figure:
+        """A Matplotlib figure of each head's W and singular values, beside `reference`'s."""
+        require("matplotlib")
+        from headwise.plots import heads_figure
+
+        return heads_figure(self.model, self.uncertainty, reference)
+
+    def _summary(self) -> list[str]:
+        stages = ", ".join(f"{name} {count:,}" for name, count in self.queries_by_stage.items())
+        units = f" and {self.model.units} units" if isinstance(self.model, Transformer) else ""
+        verb = "Recovered" if self.verified else "NOT VERIFIED:"
+        heads = f"{self.model.heads} head{'s' * (self.model.heads != 1)}"
+        return [
+            f"{verb} {heads}{units} in {self.queries:,} queries ({stages}).",
+            f"Output error on fresh queries {self.error:.1e}; oracle's noise {self.noise:.1e}.",
+        ]
+
+    def _rows(self) -> Rows:
+        heads = unwrap(attention_of(self.model)).heads
+        return [
+            [h, rank, head.W.norm, norm(head.bias), head.v.norm, self.uncertainty[h]]
+            for h, (head, rank) in enumerate(zip(heads, ranks(self), strict=True))
+        ]
 
 
 def ranks(result: Recovery) -> list[int]:

@@ -2,7 +2,14 @@
 
 from importlib.util import find_spec
 
-EXTRAS = {"onnxruntime": "onnx", "torch": "torch", "transformers": "pretrained"}
+EXTRAS = {
+    "distributed": "dask",
+    "jinja2": "plot",
+    "matplotlib": "plot",
+    "onnxruntime": "onnx",
+    "torch": "torch",
+    "transformers": "pretrained",
+}
 
 
 def require(*libraries: str) -> None:

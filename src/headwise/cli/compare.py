@@ -11,8 +11,9 @@ from headwise.arguments import tolerance
 from headwise.cli.output import AsJson, Report, reporting
 from headwise.cli.targets import kind_of
 from headwise.models import comparison
-from headwise.models.attention import Attention, unwrap, wrap
+from headwise.models.attention import unwrap, wrap
 from headwise.models.files import Stored, read
+from headwise.models.transformer import Model, from_stored
 
 EXACT = 1e-9  # the tolerance between models that carry no uncertainty, as in `equivalent`
 PROMISE = 10  # a recovery is right to this many times its uncertainty
@@ -46,17 +47,27 @@ def compare(
         if found.unmatched:  # a recovery may merge heads that it cannot tell apart
             found = comparison.compare(*models, widest)
         limits = [limit(heads_a[match.a] + heads_b[match.b]) for match in found.matched]
-        report_comparison(report, found, limits, limit(error_a + error_b), widest)
+        units = first.w is None or comparison.equivalent(*models, limit(error_a + error_b))
+        report_comparison(report, found, limits, limit(error_a + error_b), widest, units)
 
 
 def report_comparison(
-    report: Report, found: comparison.Comparison, heads: list[float], effect: float, linear: float
+    report: Report,
+    found: comparison.Comparison,
+    heads: list[float],
+    effect: float,
+    linear: float,
+    units: bool = True,
 ) -> None:
-    """Add a comparison to the report, judged by limits for each match, lone head and the rest."""
+    """Add a comparison to the report, judged by limits for each match, lone head and the rest.
+
+    `units` is whether two Transformers' networks agree.
+    """
     pairs = list(zip(found.matched, heads, strict=True))
     same = bool(
         all(match.error <= limit for match, limit in pairs)
         and all(head.effect <= effect for head in found.unmatched)
+        and units
         and max(found.skip, found.offset) <= linear
     )
     report.table(
@@ -64,7 +75,9 @@ def report_comparison(
         [[m.a, m.b, m.W, m.query_bias, m.v, m.error, limit] for m, limit in pairs],
     )
     report.lines += [
-        f"Head {head.head} of {head.model.upper()} has no match; its effect is {head.effect:.1e}."
+        f"Head {head.head} of {head.model.upper()} "
+        + ("has no match" if head.merged_with is None else f"is merged with {head.merged_with}")
+        + f"; the effect is {head.effect:.1e}."
         for head in found.unmatched
     ]
     report.lines.append(f"Skip error {found.skip:.1e}; offset error {found.offset:.1e}.")
@@ -86,14 +99,14 @@ def _open_both(a: str, b: str, layer: int | None) -> tuple[Stored, Stored]:
     return first, second
 
 
-def _through_readout(stored: Stored, other: Stored) -> Attention:
+def _through_readout(stored: Stored, other: Stored) -> Model:
     """The model, projected as the other one was if it was recovered with --scalar."""
     own, readout = stored.notes.get("readout"), other.notes.get("readout")
     if readout is not None and own is not None and own != readout:
         raise ValueError("the two models were recovered through different read-outs (see --seed)")
     if readout is not None and own is None and len(readout) == stored.layer.outputs:
         return wrap(stored.layer.rounded.projected(np.array(readout)[:, None]))
-    return wrap(stored.layer)
+    return wrap(stored.layer) if stored.w is None else from_stored(stored)
 
 
 def _uncertainty(stored: Stored) -> tuple[list[float], float]:

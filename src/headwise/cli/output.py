@@ -6,18 +6,19 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Annotated, Any
 
 import typer
 
-from headwise.arrays import norm
 from headwise.errors import HeadwiseError, OracleError, RecoveryError
 from headwise.models.attention import unwrap
-from headwise.models.files import Stored, write
-from headwise.result import Recovery, ranks
+from headwise.models.files import write
+from headwise.models.transformer import Transformer, attention_of, to_stored
+from headwise.result import Recovery
+from headwise.tables import text_table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Save the model here.")]
@@ -31,39 +32,24 @@ class Report:
     status: int = 0
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-        cells = [
-            header,
-            *([f"{x:.2e}" if isinstance(x, float) else str(x) for x in r] for r in rows),
-        ]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        self.lines += ["  ".join(map(str.rjust, row, widths)) for row in cells]
+        self.lines.append(text_table(header, rows))
 
     def recovery(self, result: Recovery) -> None:
         self.data |= recovery_fields(result)
-        stages = ", ".join(f"{name} {count:,}" for name, count in result.queries_by_stage.items())
-        self.lines += [
-            f"Recovered {result.model.heads} heads in {result.queries:,} queries ({stages}).",
-            f"Output error on fresh queries {result.error:.1e}; oracle's noise {result.noise:.1e}.",
-        ]
-        heads = zip(unwrap(result.model).heads, ranks(result), result.uncertainty, strict=True)
-        self.table(
-            ["head", "rank", "|W|", "|query bias|", "|v|", "uncertainty"],
-            [[h, r, x.W.norm, norm(x.bias), x.v.norm, u] for h, (x, r, u) in enumerate(heads)],
-        )
+        self.lines.append(str(result))
 
     def save(self, result: Recovery, path: Path, **notes: object) -> None:
-        layer = unwrap(result.model)
-        write(
-            path, Stored(layer, layer.outputs == 1, {"recovery": recovery_fields(result), **notes})
-        )
+        notes = {"recovery": recovery_fields(result), **notes}
+        write(path, replace(to_stored(result.model), notes=notes))
         self.data["output"] = str(path)
         self.lines.append(f"Saved to {path}")
 
 
 def recovery_fields(result: Recovery) -> dict[str, Any]:
-    layer = unwrap(result.model)
+    layer = unwrap(attention_of(result.model))
+    units = {"units": result.model.units} if isinstance(result.model, Transformer) else {}
     return {item.name: getattr(result, item.name) for item in fields(result)} | {
-        "model": {"dim": layer.dim, "heads": len(layer.heads), "outputs": layer.outputs},
+        "model": {"dim": layer.dim, "heads": len(layer.heads), "outputs": layer.outputs} | units,
         "uncertainty": result.uncertainty.tolist(),
         "method": result.method and type(result.method).__name__,
     }

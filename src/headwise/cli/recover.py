@@ -1,12 +1,15 @@
 """`headwise recover`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from headwise import recovery
 from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
+from headwise.cli.running import FirstHere, executor_for
 from headwise.cli.targets import Projection, file_of, kind_of, open_target
+from headwise.models.transformer import Transformer
 
 
 def recover(
@@ -34,28 +37,46 @@ def recover(
     tol: Annotated[float | None, Option(help="The largest output error to accept.")] = None,
     max_queries: Annotated[int | None, Option(help="A limit on the queries.")] = None,
     batch_size: Annotated[int | None, Option(help="The most sequences in one call.")] = None,
+    transformer: Annotated[
+        bool, Option("--transformer", help="The target is attention and then a ReLU network.")
+    ] = False,
+    labels: Annotated[bool, Option("--labels", help="The target gives only `output > 0`.")] = False,
+    checkpoint: Annotated[
+        Path | None, Option(help="Keep every answer here, and carry on from it.")
+    ] = None,
+    workers: Annotated[int | None, Option(min=1, help="Spread over so many processes.")] = None,
+    scheduler: Annotated[str | None, Option(help="Spread over this Dask scheduler.")] = None,
     seed: Seed = None,
     as_json: AsJson = False,
 ) -> None:
     """Recover a layer from its outputs alone, and check it on fresh queries."""
     with reporting(as_json) as report:
+        if labels and (transformer or scalar):
+            raise ValueError("--labels goes with neither --transformer nor --scalar")
         if output is not None:
-            require_writable(output, file_of(target))
+            require_writable(output, file_of(target), *filter(None, [checkpoint]))
         oracle = open_target(target, dim, layer, dtype, positions)
-        projection = Projection(oracle, seed or 0)
-        result = recovery.recover(
-            projection if scalar else oracle,
-            dim,
-            heads=heads,
-            max_heads=max_heads,
-            rank=rank,
-            max_norm=max_norm,
-            max_length=max_length,
-            tol=tol,
-            max_queries=max_queries,
-            batch_size=batch_size,
-            rng=seed,
-        )
+        projection, learn = Projection(oracle, seed or 0), recovery.recover
+        if labels:
+            learn = recovery.recover_from_labels
+        elif transformer or isinstance(oracle, Transformer):
+            learn = recovery.recover_transformer
+        with executor_for(workers, scheduler) as executor:
+            result = learn(
+                projection if scalar else oracle,
+                dim,
+                heads=heads,
+                max_heads=max_heads,
+                rank=rank,
+                max_norm=max_norm,
+                max_length=max_length,
+                tol=tol,
+                max_queries=max_queries,
+                batch_size=batch_size,
+                rng=seed,
+                checkpoint=checkpoint,
+                executor=FirstHere(executor) if executor and scalar else executor,
+            )
         report.recovery(result)
         if output is not None:
             readout = None if projection.readout is None else projection.readout.tolist()

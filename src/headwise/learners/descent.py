@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.linalg.lapack import dposv
 
-from headwise.arrays import Array, lengths, norm, svd, unit
+from headwise.arrays import Array, lengths, norm, relative, svd, unit
 from headwise.learners.tangent import Tangent
 from headwise.models.layer import Layer, Matrix
 
@@ -46,6 +46,9 @@ class Data:
 def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) -> Layer:
     """It stops when a step that was not held back leaves over `stall` of the residual."""
     now = data.residual(layer)
+    # A fit that is nearly exact has only its faintest directions left, which damping would freeze.
+    if (share := relative(norm(now), norm(data.weights * data.answers))) < 1e-5:
+        damping = min(damping, max(100 * share**2, 1e-26))
     for _ in range(steps):
         tangent = Tangent(layer)
         J, scales = data.jacobian(tangent, np.float32 if damping > COARSE else np.float64)

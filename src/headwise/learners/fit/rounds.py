@@ -50,9 +50,11 @@ def search(
     best: Layer, source: Source, scale: float, noisy: bool, rng: np.random.Generator
 ) -> Layer:
     """Grow from `best`. `scale` is the size of entry that gives scores of one."""
-    failures = 0
+    failures, misfit = 0, np.inf
     while True:
-        count = min(2, most_heads(*best.skip.shape) - len(best.heads))
+        # One head is enough to confirm a good fit, and at d = 1 a second only mimics the first.
+        single = misfit < 2 or (best.dim == 1 and not failures)
+        count = min(2 - single, most_heads(*best.skip.shape) - len(best.heads))
         data = source(queries_for(best, len(best.heads) + count, SEARCHING))
         layer = pruned(grown(best, data, count, scale, rng), data, floor=not noisy)
         if better(layer, best, data) and count:
@@ -60,11 +62,11 @@ def search(
         else:
             failures += 1
         # Noise hides weak heads, so there a round must also fail to find one.
-        if data.misfit(best) < AT_NOISE and (failures or not noisy):
+        if (misfit := data.misfit(best)) < AT_NOISE and (failures or not noisy):
             return best
         if failures > PATIENCE // (1 + parameter_count(best) // 400) or not count:
             raise Setback(
-                f"the best fit, of {len(best.heads)} heads, stays {data.misfit(best):.1e} "
+                f"the best fit, of {len(best.heads)} heads, stays {misfit:.1e} "
                 "times above the noise"
             )
 

@@ -1,0 +1,73 @@
+"""The executor that `--workers` or `--scheduler` stands for."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from headwise.adapters.extras import require
+
+THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+@contextmanager
+def executor_for(workers: int | None, scheduler: str | None) -> Iterator[Executor | None]:
+    if workers is not None and scheduler is not None:
+        raise ValueError("give --workers or --scheduler, not both")
+    if scheduler is not None:
+        require("distributed")
+        from distributed import Client
+
+        with Client(scheduler, set_as_default=False) as client:
+            yield client.get_executor()
+    elif workers is not None:
+        with _local(workers) as pool:
+            yield pool
+    else:
+        yield None
+
+
+@contextmanager
+def _local(workers: int) -> Iterator[Executor]:
+    """Processes that talk over pipes, and so listen on no port."""
+    before = {name: os.environ.pop(name, None) for name in THREADS}
+    share = max(1, (os.cpu_count() or 1) // workers)
+    os.environ.update(dict.fromkeys(THREADS, str(share)))  # each worker reads these as it starts
+    try:
+        context = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(workers, context, _end_with_parent) as pool:
+            yield pool
+    finally:
+        for name, value in before.items():
+            del os.environ[name]
+            os.environ.update({} if value is None else {name: value})
+
+
+def _end_with_parent() -> None:
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class FirstHere(Executor):
+    """Runs its first task in this process, for an oracle that settles something on that call."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._first = executor, True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executor, name)
+
+    def submit(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if not self._first:
+            return self._executor.submit(task, *args, **kwargs)
+        self._first = False
+        future: Future[Any] = Future()
+        future.set_result(task(*args, **kwargs))
+        return future
