@@ -71,7 +71,7 @@ def trial(size, dtype, seed):
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 100
     table = Table("(d,H,m)", "Type", "Returned", "Worst error", "Median queries", "Most queries")
-    for dtype, runs in (("float64", count), ("float32", max(count // 5, 1))):
+    for dtype, runs in (("float64", count), ("float32", max(count // 10, 1))):
         for size in SIZES:
             found = list(filter(None, in_parallel(trial, [(size, dtype, s) for s in range(runs)])))
             errors, queries = zip(*found or [(np.nan, 0)], strict=True)

@@ -10,7 +10,7 @@ from headwise.learners.fit import Fit
 from headwise.learners.isolation.scores import SMALL
 from headwise.learners.labels import ADVICE, learn_from_labels
 from headwise.learners.units import find_network
-from headwise.learners.units.walk import NOISY
+from headwise.learners.units.walk import NOISY, Noise
 from headwise.models.attention import unwrap, wrap
 from headwise.models.canonical import canonical
 from headwise.models.transformer import wrap_network
@@ -38,12 +38,13 @@ def search_transformer(run: Run) -> Recovery:
         raise
 
     findings, odd = findings.limited_to(FLOAT_DIGITS), unwrap(heads.model).rounded
+    noise = Noise(findings.noise, max(heads.error / 3, findings.noise))
     failed = Failures("Units", advice="docs/transformer.md lists the conditions.")
     try:
         for _ in range(RUNS):
             try:
                 gateway.stage = "units"
-                network = find_network(gateway, odd, max(heads.error / 3, findings.noise), run.rng)
+                network = find_network(gateway, odd, noise, run.rng)
                 gateway.stage = "check"
                 verdict = check_network(
                     network, gateway, findings, run.tol, heads.uncertainty, run.rng

@@ -80,7 +80,7 @@ class LabelFindings:
         """Standard normal sequences, made to suit the layer."""
         q = Z[:, -1:] * self.lean
         X = self.scale * np.concatenate([q + Z[:, :-1] / self.lean, q], axis=1)
-        return self.bounds.clamp(X)
+        return self.bounds.clamp(X - self.offset * self.linear)  # the shift cancels the offset
 
     def draw(self, count: int, length: int, rng: np.random.Generator) -> Array:
         sizes = 2 ** rng.uniform(0.5, 2, (count, 1, 1))

@@ -11,7 +11,7 @@ from headwise.arrays import Array, lengths, norm, unit
 from headwise.errors import RecoveryError
 from headwise.learners.units.polish import polished
 from headwise.learners.units.signs import orientations
-from headwise.learners.units.walk import Kinks, walk
+from headwise.learners.units.walk import Kinks, Noise, walk
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.network import Network
 from headwise.oracle.gateway import Gateway
@@ -19,8 +19,8 @@ from headwise.oracle.gateway import Gateway
 MAX_WIDTH = 1_024  # of z: each unit costs this many queries, and time in its cube
 
 
-def find_network(gateway: Gateway, odd: Layer, noise: float, rng: np.random.Generator) -> Network:
-    """`odd` is T(X) − T(−X), and `noise` the relative error of its outputs."""
+def find_network(gateway: Gateway, odd: Layer, noise: Noise, rng: np.random.Generator) -> Network:
+    """`odd` is T(X) − T(−X)."""
     d = gateway.dim
     if (width := (len(odd.heads) + 1) * d) > MAX_WIDTH:
         raise RecoveryError(f"The units have {width:,} inputs each; the limit is {MAX_WIDTH:,}.")
@@ -28,8 +28,8 @@ def find_network(gateway: Gateway, odd: Layer, noise: float, rng: np.random.Gene
     linear = np.concatenate([*(head.v.dense() for head in odd.heads), odd.skip])[:, 0] / 2
     kinks = polished(walk(gateway, layer, linear, noise, rng), gateway, layer, noise, rng)
 
-    normals, signs = _relu_form(kinks, noise)
-    if norm(normals[:, -d:]) < 10 * norm(kinks.errors) + 10 * noise * norm(normals):
+    normals, signs = _relu_form(kinks, noise.total)
+    if norm(normals[:, -d:]) < 10 * norm(kinks.errors) + 10 * noise.total * norm(normals):
         normals[:, -d:] = 0
     order = np.argsort(-lengths(normals))
     *values, skip = np.split(unit(normals[order]).T, len(odd.heads) + 1)

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
 from headwise.arrays import dots, norm
-from headwise.learners.units.walk import NOISY, Kinks, sequences
+from headwise.learners.units.walk import Kinks, Noise, sequences
 from headwise.models.layer import Layer
 from headwise.models.network import features
 from headwise.oracle.gateway import Gateway
@@ -15,11 +15,11 @@ STEPS = 4
 
 
 def polished(
-    kinks: Kinks, gateway: Gateway, layer: Layer, noise: float, rng: np.random.Generator
+    kinks: Kinks, gateway: Gateway, layer: Layer, noise: Noise, rng: np.random.Generator
 ) -> Kinks:
     """With the least certain units measured again, as many as are worth their queries."""
     width = len(kinks.linear)
-    worst = np.argsort(-kinks.errors)[: (MANY if noise > NOISY else FEW) // width]
+    worst = np.argsort(-kinks.errors)[: (FEW if noise.quiet else MANY) // width]
     if not len(worst):
         return kinks
     gateway.expect(count := int(EACH * width * (len(worst) + 1)) + 100)

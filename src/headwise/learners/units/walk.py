@@ -1,5 +1,8 @@
 """Finding the kinks. z is odd in X, so the half circle cos t·X0 + sin t·X1 crosses every unit."""
 
+from __future__ import annotations
+
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +14,24 @@ from headwise.models.network import features, token_size
 from headwise.oracle.gateway import Gateway
 
 GRID = 256  # points on the path, which show where to look
+PATHS = 3
 SPARE = 4  # queries past a gradient's size, which expose a step across a kink
 CLEAR = 5  # a departure this many times the expected error is real
 NOISY = 1e-11
 SHRINKS = (0.5, 3, 20, 1e3, 1e5)  # of a step; the first is worth its risk only against noise
 MAX_UNITS = 1_024
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Relative errors in T: the oracle's rounding, and that with the heads' errors."""
+
+    rounding: float
+    total: float
+
+    @property
+    def quiet(self) -> bool:
+        return self.total <= NOISY
 
 
 @dataclass(frozen=True)
@@ -44,9 +60,22 @@ def sequences(gateway: Gateway, layer: Layer, count: int, rng: np.random.Generat
 
 
 def walk(
-    gateway: Gateway, layer: Layer, linear: Array, noise: float, rng: np.random.Generator
+    gateway: Gateway, layer: Layer, linear: Array, noise: Noise, rng: np.random.Generator
 ) -> Kinks:
+    """Two kinks may lie too near on one path. The units found then spare the next most work."""
     path = _Path(gateway, layer, noise, rng)
+    for _ in range(PATHS - 1):
+        with suppress(_Crowded):
+            return _along(path, linear)
+        path.redraw()
+    return _along(path, linear)
+
+
+class _Crowded(Setback):
+    pass
+
+
+def _along(path: _Path, linear: Array) -> Kinks:
     here = path.region(0.0, np.pi / GRID)
     ahead = [Region(np.pi, -here.z, 2 * linear - here.gradient, 2 * here.error)]
     regions = 0
@@ -68,19 +97,21 @@ class _Path:
     """The half circle, the answers on it, and the units found so far."""
 
     def __init__(
-        self, gateway: Gateway, layer: Layer, noise: float, rng: np.random.Generator
+        self, gateway: Gateway, layer: Layer, noise: Noise, rng: np.random.Generator
     ) -> None:
         self.gateway, self.layer, self.rng = gateway, layer, rng
-        self.ends, self.width = (
-            sequences(gateway, layer, 2, rng),
-            (len(layer.heads) + 1) * layer.dim,
-        )
+        self.width = (len(layer.heads) + 1) * layer.dim
         self.normals, self.signs, self.errors = np.empty((0, self.width)), np.empty(0), np.empty(0)
+        self.redraw()
+        self.quiet = noise.quiet
+        # Precise answers have digits to spare, so there we allow for far more noise than was seen.
+        size = max((30 if self.quiet else 1) * rms(self.answers), 1e-200)
+        self.rounding, self.noise = size * noise.rounding, size * noise.total
+
+    def redraw(self) -> None:
+        self.ends = sequences(self.gateway, self.layer, 2, self.rng)
         self.t, self.z, self.answers = np.empty(0), np.empty((0, self.width)), np.empty(0)
         self.sample(np.linspace(0, np.pi, GRID))
-        self.quiet = noise <= NOISY
-        # Precise answers have digits to spare, so there we allow for far more noise than was seen.
-        self.noise = max((30 if self.quiet else 1) * noise * rms(self.answers), 1e-300)
 
     def at(self, t: Array) -> Array:
         return np.tensordot(np.column_stack([np.cos(t), np.sin(t)]), self.ends, 1)
@@ -109,11 +140,16 @@ class _Path:
         self.gateway.expect(int(self.width * (len(self.signs) + 4) * (np.pi - t) / (t + 0.3)))
         for shrink in SHRINKS[self.quiet :]:
             near, answers = self._ask(np.vstack([X, X + norm(z) * room / shrink * steps]))
+            # The heads' errors are smooth, so differences lose them. T = gradient·z does not.
+            trust = self.rounding / self.noise
+            near = np.vstack([trust * near[0], near[1:] - near[0]])
+            answers = np.append(trust * answers[0], answers[1:] - answers[0])
             left, sizes, right = svd(near)
             gradient = (answers @ left / sizes) @ right
             gradient += ((answers - near @ gradient) @ left / sizes) @ right
-            if norm(answers - near @ gradient) <= CLEAR * self.noise:
-                return Region(t, z, gradient, self.noise * norm(1 / sizes))
+            if norm(answers - near @ gradient) <= CLEAR * self.rounding + self.noise * room:
+                drift = 3 * self.noise / rms(z)
+                return Region(t, z, gradient, self.rounding * norm(1 / sizes) + drift)
         raise Setback(
             "the answers are not piecewise linear in the heads found. A head whose effective value "
             "Σ_j w[j]·B[j,h] is zero does that, since T(X) − T(−X) hides it"
@@ -159,7 +195,7 @@ class _Path:
                 return t[i] + room, room
             i = 1 + int(np.append(past_a, True).argmax())
             self.sample(np.linspace(t[i - 1], t[i], 9)[1:-1])
-        raise Setback("two units' kinks are too near each other for the oracle's precision")
+        raise _Crowded("two units' kinks are too near each other for the oracle's precision")
 
     def _departs(self, region: Region, z: Array, answers: Array) -> Array:
         """Which answers the region's gradient and the known units do not explain."""

@@ -1,0 +1,203 @@
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from reference import Counted
+from test_transformer import parts
+
+import headwise
+from headwise import (
+    Attention,
+    BudgetExceeded,
+    CheckpointError,
+    Fit,
+    OracleError,
+    Transformer,
+    distance,
+    recover,
+    recover_from_labels,
+    recover_transformer,
+)
+
+HIDDEN = Attention.random(3, 2, rng=0)
+FEW = 24  # queries that confirm the oracle
+PROBLEMS = {
+    "isolation": (recover, HIDDEN, {}),
+    "interpolation": (recover, HIDDEN.oracle(60), {}),
+    "fit": (recover, HIDDEN, {"method": Fit()}),
+    "transformer": (recover_transformer, Transformer(**parts(3, 2, 3)), {}),
+    "labels": (recover_from_labels, lambda X: HIDDEN(X) > 0, {}),
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.checkpoint"
+
+
+def stopping(target, after, error):
+    counted = Counted(target)
+
+    def answer(X):
+        if counted.queries >= after:
+            raise error
+        return counted(X)
+
+    return answer, counted
+
+
+def half_run(path, target=HIDDEN, queries=400):
+    with pytest.raises(BudgetExceeded):
+        recover(target, 3, checkpoint=path, max_queries=queries, rng=0)
+
+
+@pytest.mark.parametrize("share", [0.05, 0.6, 0.97])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_a_resumed_run_gives_the_uninterrupted_result(name, share, path):
+    learn, target, options = PROBLEMS[name]
+    whole = learn(target, 3, rng=0, batch_size=20, **options)
+    broken, before = stopping(target, share * whole.queries, KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        learn(broken, 3, rng=0, batch_size=20, checkpoint=path, **options)
+    after = Counted(target)
+    resumed = learn(after, 3, batch_size=20, checkpoint=path, **options)  # the seed is stored
+    assert distance(resumed.model, whole.model) == 0
+    assert (resumed.queries_by_stage, resumed.tokens) == (whole.queries_by_stage, whole.tokens)
+    assert whole.queries <= before.queries + after.queries <= whole.queries + FEW
+
+
+def test_the_budget_and_batch_size_may_change_with_no_seed(path):
+    counted = Counted(HIDDEN)
+    with pytest.raises(OracleError, match="ZeroDivisionError"):
+        recover(stopping(counted, 200, ZeroDivisionError())[0], 3, checkpoint=path, batch_size=7)
+    with pytest.raises(BudgetExceeded):
+        recover(counted, 3, checkpoint=path, max_queries=450)
+    result = recover(counted, 3, checkpoint=path, batch_size=3)
+    assert distance(result.model, HIDDEN) < 1e-12
+    assert counted.queries <= result.queries + 2 * FEW
+
+
+def test_a_noisy_oracle_replays_its_own_noise(path):
+    rng = np.random.default_rng(0)
+    noisy = Counted(lambda X: HIDDEN(X) + rng.normal(0, 1e-4, len(X)))
+    first, again = (recover(noisy, 3, checkpoint=path) for _ in range(2))
+    assert (distance(first.model, again.model), first.noise) == (0, again.noise)
+    assert noisy.queries <= first.queries + FEW
+
+
+def test_a_passing_nan_is_not_replayed(path):
+    with pytest.raises(OracleError, match="NaN"):
+        recover(lambda X: HIDDEN(X) * (np.nan if len(X) == 1 else 1), 3, checkpoint=path)
+    assert distance(recover(HIDDEN, checkpoint=path).model, HIDDEN) < 1e-12
+
+
+def child(path, body):
+    code = (
+        "import os, resource, signal, sys, headwise\n"
+        "hidden, calls = headwise.Attention.random(3, 2, rng=0), []\n"
+        f"def oracle(X):\n    calls.append(1)\n    {body}\n    return hidden(X)\n"
+        "headwise.recover(oracle, 3, checkpoint=sys.argv[1], rng=0)"
+    )
+    return subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="signals and limits")
+@pytest.mark.parametrize("fault", ["kill", "full disk"])
+def test_a_kill_and_a_full_disk(fault, path):
+    kill = "len(calls) == 40 and os.kill(os.getpid(), signal.SIGKILL)"
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (24_000, 24_000))"
+    stopped = child(path, kill if fault == "kill" else limit)
+    if fault == "kill":
+        assert stopped.returncode == -signal.SIGKILL
+    else:
+        assert "disk may be full" in stopped.stderr
+    counted, whole = Counted(HIDDEN), recover(HIDDEN, rng=0)
+    assert distance(recover(counted, 3, checkpoint=path).model, whole.model) == 0
+    assert counted.queries < whole.queries - 50
+
+
+def test_another_process_is_refused(path):
+    refusals = []
+
+    def answer(X):
+        refusals or refusals.append(child(path, "pass").stderr)
+        return HIDDEN(X)
+
+    recover(answer, 3, checkpoint=path)
+    assert "in use" in refusals[0]
+
+
+def assert_refused(path, cause, target=HIDDEN, dim=3, learn=recover):
+    before = path.read_bytes()
+    with pytest.raises(CheckpointError, match=cause):
+        learn(target, dim, checkpoint=path)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_another_oracle_or_problem_is_refused(path):
+    half_run(path)
+    assert_refused(path, "another oracle", Attention(HIDDEN.W * (1 + 1e-10), HIDDEN.v))
+    assert_refused(path, "another oracle", lambda X: X[:, -1])
+    assert_refused(path, "another problem", Attention.random(4, 2), 4)
+    assert_refused(path, "another problem", learn=recover_transformer)
+
+
+def test_oracles_that_differ_in_the_fortieth_digit(path):
+    half_run(path, HIDDEN.oracle(60), 300)
+    assert_refused(path, "another oracle", HIDDEN.oracle(40))
+
+
+def test_label_oracles_that_mostly_agree(path):
+    recover_from_labels(PROBLEMS["labels"][1], 3, checkpoint=path, rng=0)
+    near = Attention(HIDDEN.W * 1.01, HIDDEN.v)
+    assert_refused(path, "another oracle", lambda X: near(X) > 0, learn=recover_from_labels)
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        ("UPDATE batches SET answers = zeroblob(length(answers)) WHERE id = 5", "damaged"),
+        ("DELETE FROM batches WHERE id = 5", "damaged"),
+        ("UPDATE facts SET value = '1' WHERE name = 'seed'", "damaged"),
+        ("DROP TABLE batches", "damaged"),
+        ("PRAGMA user_version = 2", "Upgrade"),
+        ("PRAGMA application_id = 0", "not a headwise checkpoint"),
+    ],
+)
+def test_an_altered_file_is_refused(statement, cause, path):
+    half_run(path)
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute(statement)
+    assert_refused(path, cause)
+
+
+@pytest.mark.parametrize("keep", [1, 50, 5000, -3000, -1])
+def test_a_truncated_file_is_refused(keep, path):
+    half_run(path)
+    path.write_bytes(path.read_bytes()[:keep])
+    assert_refused(path, "damaged|not a headwise")
+
+
+def test_bad_arguments_make_no_file(path):
+    with pytest.raises(ValueError, match="heads"):
+        recover(HIDDEN, checkpoint=path, heads=-1)
+    with pytest.raises(CheckpointError, match="folder missing"):
+        recover(HIDDEN, checkpoint=path / "inner")
+    assert not path.exists()
+
+
+@pytest.mark.parametrize(("name", "target"), [("float", HIDDEN), ("long", HIDDEN.oracle(40))])
+def test_version_1_opens_and_its_answers_are_found(name, target, path):
+    shutil.copy(Path(__file__).parent / "data" / f"checkpoint-v1-{name}.sqlite", path)
+    counted = Counted(target)
+    result = headwise.recover(counted, 3, checkpoint=path)
+    assert distance(result.model, HIDDEN) < 1e-12
+    assert counted.queries < result.queries
