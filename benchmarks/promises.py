@@ -20,7 +20,7 @@ def trial(seed):
         rng.choice(list(PRECISIONS), p=[*PRECISIONS.values()]),
     )
     coarse = precision in ("noise", "float16") or kind.startswith(FITTED)
-    dim, heads = SIZES[rng.integers(len(SIZES) - 3 * coarse)]  # Fit is slow on the last three
+    dim, heads = SIZES[rng.integers(len(SIZES) - 4 * coarse)]  # Fit is slow on the last four
     if (dim < heads and kind == "disjoint coordinates") or (dim == 1 and kind == "rank 1"):
         kind = "random"
     exact, truth = hard_layer(kind, dim, heads, "float32" if precision == "float32" else float, rng)

@@ -4,6 +4,7 @@ from headwise.adapters.onnx import from_onnx
 from headwise.adapters.pretrained import from_pretrained
 from headwise.adapters.torch import from_torch
 from headwise.adapters.weights import read_weights
+from headwise.auditing.trials import audit
 from headwise.errors import (
     BudgetExceeded,
     CheckpointError,
@@ -36,6 +37,7 @@ __all__ = [
     "Recovery",
     "RecoveryError",
     "Transformer",
+    "audit",
     "compare",
     "distance",
     "distinguish",

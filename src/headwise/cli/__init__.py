@@ -2,6 +2,7 @@
 
 import typer
 
+from headwise.cli.audit import audit
 from headwise.cli.compare import compare
 from headwise.cli.demo import demo
 from headwise.cli.offline import plan, solve
@@ -14,7 +15,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (demo, recover, compare, plan, solve, reproduce):
+for command in (demo, recover, compare, audit, plan, solve, reproduce):
     app.command()(command)
 
 

@@ -3,32 +3,34 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from headwise import recovery
 from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
 from headwise.cli.running import FirstHere, executor_for
-from headwise.cli.targets import Projection, file_of, kind_of, open_target
+from headwise.cli.targets import (
+    Dim,
+    Dtype,
+    LayerNumber,
+    Positions,
+    Projection,
+    Scalar,
+    Target,
+    file_of,
+    kind_of,
+    open_target,
+)
 from headwise.models.transformer import Transformer
 
 
 def recover(
-    target: Annotated[
-        str,
-        Argument(
-            help="A Hugging Face name or folder, an .onnx file, a saved model, or file.py:name."
-        ),
-    ],
+    target: Target,
     output: Output = None,
-    layer: Annotated[int | None, Option(help="The pretrained model's layer; 0 if unset.")] = None,
-    dim: Annotated[int | None, Option(help="The tokens' dimension, for file.py:name.")] = None,
-    scalar: Annotated[
-        bool, Option("--scalar", help="Read a seeded random projection of the output.")
-    ] = False,
-    dtype: Annotated[str | None, Option(help="The type the layer computes in.")] = None,
-    positions: Annotated[
-        str | None, Option(help="'zero' puts every token of a rotary layer at position 0.")
-    ] = None,
+    layer: LayerNumber = None,
+    dim: Dim = None,
+    scalar: Scalar = False,
+    dtype: Dtype = None,
+    positions: Positions = None,
     heads: Annotated[int | None, Option(help="The number of heads, if known.")] = None,
     max_heads: Annotated[int | None, Option(help="A bound on the number of heads.")] = None,
     rank: Annotated[int | None, Option(help="A bound on each head's rank.")] = None,

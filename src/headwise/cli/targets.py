@@ -3,9 +3,10 @@
 import runpy
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
+from typer import Argument, Option
 
 from headwise.adapters.onnx import from_onnx
 from headwise.adapters.pretrained import from_pretrained
@@ -15,6 +16,18 @@ from headwise.errors import OracleError
 from headwise.models.transformer import load
 from headwise.oracle.answers import read_answers
 from headwise.oracle.calls import Oracle
+
+Target = Annotated[
+    str,
+    Argument(help="A Hugging Face name or folder, an .onnx file, a saved model, or file.py:name."),
+]
+LayerNumber = Annotated[int | None, Option(help="The pretrained model's layer; 0 if unset.")]
+Dim = Annotated[int | None, Option(help="The tokens' dimension, for file.py:name.")]
+Scalar = Annotated[bool, Option("--scalar", help="Read a seeded random projection of the output.")]
+Dtype = Annotated[str | None, Option(help="The type the layer computes in.")]
+Positions = Annotated[
+    str | None, Option(help="'zero' puts every token of a rotary layer at position 0.")
+]
 
 
 def kind_of(target: str) -> Literal["script", "onnx", "saved", "pretrained"]:

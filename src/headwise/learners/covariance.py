@@ -4,14 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import qr, solve_triangular
+from scipy.linalg.lapack import dposv
 
-from headwise.arrays import EPSILON, lengths, norm, relative
+from headwise.arrays import EPSILON, Array, lengths, norm, relative
 from headwise.learners.attempt import Attempt
 from headwise.learners.descent import Data
 from headwise.learners.tangent import Tangent
 from headwise.models.layer import Layer, Matrix
 
 SAFETY = 2  # for errors that lie mostly along one direction, and for noise that is not random
+SOUND = 1e5  # up to this growth, the normal equations keep some digits
 DRAWS = 24  # of the error that the noise could cause
 
 
@@ -22,10 +24,7 @@ def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Atte
     # Each residual stands for its own answer's noise, which the weights only estimate.
     noise = data.residual(layer) * np.sqrt(len(J) / max(len(J) - len(scales), 1))
     shaken = noise[:, None] * rng.choice([-1, 1], (len(J), DRAWS))
-    triangle = qr(np.hstack([J, shaken]), mode="r")[0][: len(scales)]
-    R = triangle[:, :-DRAWS]
-    np.fill_diagonal(R, np.copysign(np.abs(R.diagonal()).clip(min=EPSILON), R.diagonal()))
-    errors = lengths(solve_triangular(R, triangle[:, -DRAWS:])) / np.sqrt(DRAWS) / scales
+    errors = lengths(_least_squares(J, shaken)) / np.sqrt(DRAWS) / scales
     errors[scales == np.inf] = 1e100
     *scorings, values = tangent.split(errors)
 
@@ -38,3 +37,14 @@ def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Atte
         worst = max(relative(norm(scoring), head.strength), relative(norm(value), head.v.norm))
         found[head] = SAFETY * max(worst, EPSILON)
     return Attempt(replace(layer, heads=tuple(found)), found)
+
+
+def _least_squares(J: Array, targets: Array) -> Array:
+    """With no cut-off, so that a direction which the answers do not fix gets a huge value."""
+    _, solution, failed = dposv(J.T @ J, gradient := J.T @ targets)
+    if not failed and norm(solution) <= SOUND * norm(gradient):
+        return np.asarray(solution)
+    triangle = qr(np.hstack([J, targets]), mode="r")[0][: J.shape[1]]
+    R, turned = np.hsplit(triangle, [J.shape[1]])
+    np.fill_diagonal(R, np.copysign(np.abs(R.diagonal()).clip(min=EPSILON), R.diagonal()))
+    return np.asarray(solve_triangular(R, turned))

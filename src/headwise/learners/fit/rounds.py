@@ -19,10 +19,10 @@ MAX_PARAMETERS = 1_500  # a step costs the cube of this, and a fit takes hundred
 MAX_HEADS = 12  # or growth would go on and on towards a function that is not attention
 MAX_ENTRIES = 20_000_000  # in the Jacobian
 MAX_ANSWERS = 100_000
-SEARCHING, FINISHING = 5, 20  # answers for each parameter; the second only if they are noisy
+SEARCHING, FINISHING = 5, 10  # answers for each parameter; the second only if they are noisy
 AT_NOISE = 8  # the largest misfit that the probe's rough figure for the noise allows
 PATIENCE = 6  # rounds of growth that may fail in a row; fewer for large models
-SURE = 5e-3  # the uncertainty past which more answers are asked
+SURE = 7e-3  # the uncertainty past which more answers are asked
 
 
 def most_heads(dim: int, outputs: int) -> int:

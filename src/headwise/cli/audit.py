@@ -1,0 +1,86 @@
+"""`headwise audit`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import numpy as np
+from typer import Option
+
+from headwise.adapters.extras import require
+from headwise.arrays import Array
+from headwise.auditing import trials
+from headwise.cli.output import AsJson, Seed, reporting, require_writable
+from headwise.cli.targets import (
+    Dim,
+    Dtype,
+    LayerNumber,
+    Positions,
+    Projection,
+    Scalar,
+    Target,
+    file_of,
+    kind_of,
+    open_target,
+)
+
+Number = TypeVar("Number", int, float)
+
+
+def audit(
+    target: Target,
+    output: Annotated[Path, Option("--output", "-o", help="The report.")] = Path("report.html"),
+    layer: LayerNumber = None,
+    dim: Dim = None,
+    scalar: Scalar = False,
+    dtype: Dtype = None,
+    positions: Positions = None,
+    decimals: Annotated[str | None, Option(help="Roundings to try, such as 5,3,1.")] = None,
+    noise: Annotated[str | None, Option(help="Standard deviations of added noise.")] = None,
+    max_norm: Annotated[str | None, Option(help="Limits on a token's norm.")] = None,
+    max_queries: Annotated[str | None, Option(help="Query budgets.")] = None,
+    inputs: Annotated[Path | None, Option(help="A .npy file of sequences (batch, n, dim).")] = None,
+    limit: Annotated[int | None, Option(help="The most queries for any one setting.")] = None,
+    seed: Seed = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report what rounding, noise and limits do to recovery, and to normal outputs."""
+    with reporting(as_json) as report:
+        require("jinja2", "matplotlib")
+        require_writable(output, file_of(target), *filter(None, [inputs]))
+        oracle = open_target(target, dim, layer, dtype, positions)
+        found = trials.audit(
+            Projection(oracle, seed or 0) if scalar else oracle,
+            dim,
+            decimals=_numbers("--decimals", decimals, int),
+            noise=_numbers("--noise", noise, float),
+            max_norm=_numbers("--max-norm", max_norm, float),
+            max_queries=_numbers("--max-queries", max_queries, int),
+            inputs=None if inputs is None else _sequences(inputs),
+            limit=limit,
+            name=f"{target}, layer {layer or 0}" if kind_of(target) == "pretrained" else target,
+            rng=seed,
+        )
+        report.data |= found.to_dict()
+        report.lines.append(str(found))
+        found.save(output)
+        report.data["output"] = str(output)
+        report.lines.append(f"Saved to {output}")
+
+
+def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number] | None:
+    try:
+        return None if text is None else [kind(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        whole = "whole " * (kind is int)
+        raise ValueError(f"{flag} takes {whole}numbers with commas between, not {text!r}") from None
+
+
+def _sequences(path: Path) -> Array:
+    with path.open("rb") as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except (EOFError, ValueError) as error:
+            raise ValueError(
+                f"{path} is not an array of numbers from numpy.save: {error}"
+            ) from None
