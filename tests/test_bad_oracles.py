@@ -45,7 +45,7 @@ def with_weights(weigh):
         (lambda x: x @ PARTS["W"][0] @ x[-1], r"shape \(12, 3, 4\).*batch and not one sequence"),
         (lambda X: target(X)[:-1], r"shape \(11,\); expected \(12,\)"),
         (lambda X: X, r"shape \(12, 3, 4\); expected \(12,\) or \(12, k\).*every position"),
-        (lambda X: X[..., 0], r"shape \(9, 1\) for .*expected \(9,\).*every position"),
+        (lambda X: X[..., 0], r"shape \(3, 1\) for .*expected \(3,\).*every position"),
         (lambda X: None, "NoneType"),
         (lambda X: (X[:, -1], X), "tuple"),
         (lambda X: target(X) > 0, "bool"),

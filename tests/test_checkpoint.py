@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import signal
@@ -18,6 +19,7 @@ from headwise import (
     BudgetExceeded,
     CheckpointError,
     Fit,
+    HeadwiseError,
     OracleError,
     Transformer,
     distance,
@@ -27,7 +29,7 @@ from headwise import (
 )
 
 HIDDEN = Attention.random(3, 2, rng=0)
-FEW = 24  # queries that confirm the oracle
+FEW = 32  # queries that confirm the oracle
 PROBLEMS = {
     "isolation": (recover, HIDDEN, {}),
     "interpolation": (recover, HIDDEN.oracle(60), {}),
@@ -92,10 +94,25 @@ def test_a_noisy_oracle_replays_its_own_noise(path):
     assert noisy.queries <= first.queries + FEW
 
 
-def test_a_passing_nan_is_not_replayed(path):
-    with pytest.raises(OracleError, match="NaN"):
-        recover(lambda X: HIDDEN(X) * (np.nan if len(X) == 1 else 1), 3, checkpoint=path)
+@pytest.mark.parametrize("start", [2, 15, 40])
+def test_a_passing_nan_is_not_replayed(start, path):
+    calls = itertools.count()
+    with pytest.raises(HeadwiseError, match="NaN"):
+        recover(lambda X: HIDDEN(X) * (np.nan if next(calls) >= start else 1), 3, checkpoint=path)
     assert distance(recover(HIDDEN, checkpoint=path).model, HIDDEN) < 1e-12
+
+
+@pytest.mark.parametrize("noise", [1e-5, 1e-9])
+def test_a_noisy_oracle_with_faint_heads_resumes(noise, path):
+    faint, rng = Attention(1e-3 * HIDDEN.W, HIDDEN.v), np.random.default_rng(0)
+    half_run(path, noisy := lambda X: faint(X) + rng.normal(0, noise, len(X)))
+    assert recover(noisy, 3, checkpoint=path).model.heads == 2
+
+
+def test_answers_from_an_unfinished_probe_are_not_mixed_with_a_near_oracles(path):
+    half_run(path, queries=40)
+    near = Attention(HIDDEN.W * 1.001, HIDDEN.v)
+    assert distance(recover(near, checkpoint=path).model, near) < 1e-12
 
 
 def child(path, body):
@@ -150,6 +167,17 @@ def test_another_oracle_or_problem_is_refused(path):
     assert_refused(path, "another problem", learn=recover_transformer)
 
 
+@pytest.mark.parametrize(
+    ("size", "change", "rounding"),
+    [(1e3, (2, 1), np.float64), (1e-7, (2, 1), np.float32), (1, (1, 1.1), lambda y: y.round(2))],
+)
+def test_changes_that_ordinary_inputs_barely_show(size, change, rounding, path):
+    before = Attention(size * HIDDEN.W, HIDDEN.v)
+    after = Attention(change[0] * before.W, change[1] * before.v)
+    recover(lambda X: rounding(before(X)), 3, checkpoint=path, rng=0, batch_size=5)
+    assert_refused(path, "another oracle", lambda X: rounding(after(X)))
+
+
 def test_oracles_that_differ_in_the_fortieth_digit(path):
     half_run(path, HIDDEN.oracle(60), 300)
     assert_refused(path, "another oracle", HIDDEN.oracle(40))
@@ -189,6 +217,8 @@ def test_a_truncated_file_is_refused(keep, path):
 def test_bad_arguments_make_no_file(path):
     with pytest.raises(ValueError, match="heads"):
         recover(HIDDEN, checkpoint=path, heads=-1)
+    with pytest.raises(ValueError, match="137 GB"):
+        recover(abs, 16384, heads=64, rank=16384, checkpoint=path)
     with pytest.raises(CheckpointError, match="folder missing"):
         recover(HIDDEN, checkpoint=path / "inner")
     assert not path.exists()

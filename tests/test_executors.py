@@ -108,6 +108,8 @@ def test_a_pool_that_breaks_says_so(tmp_path):
         pytest.raises(OracleError, match="worker died"),
     ):
         recover(logged(tmp_path, die_at=5), executor=pool)
+    with pytest.raises(OracleError, match="shut down"):
+        recover(HIDDEN, executor=pool)
 
 
 def test_an_oracle_that_cannot_travel(client):

@@ -77,6 +77,25 @@ def test_it_takes_over_when_inputs_are_clipped(limit, by_norm):
     recovered(clipped, Attention(**parts), 1e-10)
 
 
+@pytest.mark.parametrize("limits", [(-1, 3), (None, 2)])
+def test_clipping_may_be_lopsided(limits):
+    parts = weights(4, 2, 0)
+    recovered(lambda X: oracle(parts)(X.clip(*limits)), Attention(**parts), 1e-10)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noisy_twins_keep_the_promises(seed):
+    parts, rng = weights(3, 2, seed), np.random.default_rng(seed)
+    parts["W"][1] = parts["W"][0] + 0.1 * parts["W"][1]
+    target = oracle(parts)
+    recovered(
+        lambda X: target(X).numpy() + rng.normal(0, 1e-3, len(X)),
+        Attention(**parts),
+        0.1,
+        max_norm=4,
+    )
+
+
 def test_it_takes_over_when_exp_overflows():
     parts = weights(4, 2, 0)
 

@@ -56,6 +56,13 @@ def test_values_that_nearly_cancel(seed):
     assert_promises(recover_from_labels(labels(parts), 3, rng=seed), normalised(parts))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_head_too_faint_for_the_rough_search(seed):
+    parts = weights(3, 2, seed)
+    parts["v"][0] *= 1e-4
+    assert distance(recover_from_labels(labels(parts), 3, rng=seed).model, normalised(parts)) < 1e-6
+
+
 @pytest.mark.parametrize("skip", [0, 1])
 @pytest.mark.parametrize("heads", [2, 3])
 def test_values_that_sum_to_zero_are_refused(heads, skip):

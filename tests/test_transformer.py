@@ -115,6 +115,28 @@ def test_the_papers_count(options):
     assert equivalent(result.model, hidden)
 
 
+@pytest.mark.parametrize("size", [(3, 2, 1), (1, 1, 2)])
+def test_a_single_kink(size):
+    hidden = Transformer(**parts(*size))
+    assert equivalent(recover_transformer(hidden, rng=0).model, hidden)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_bump_whose_jumps_cancel(seed):
+    W, B, w, _ = parts(3, 1, 4, seed).values()
+    bump = B[2] + 0.03 * np.multiply.outer([1, 0, -1], B[3])
+    hidden = Transformer(W, [*B[:2], *bump], [*w[:2], 30, -60, 30])
+    assert equivalent(recover_transformer(hidden, rng=seed).model, hidden, 1e-8)
+
+
+def test_the_uncertainty_covers_a_unit_that_is_too_faint_to_find():
+    given = parts(3, 2, 4)
+    given["w"][0] *= 1e-12
+    result = recover_transformer(reference(**given), 3, rng=0)
+    found = compare(result.model, Transformer(**given))
+    assert all(match.error <= 10 * result.uncertainty[match.a] for match in found.matched)
+
+
 def test_float32():
     target = random_transformer(4, 2, 5, "float32", np.random.default_rng(0))
     assert_same_function(recover_transformer(target, 4, rng=0).model, target, 1e-4)
@@ -156,7 +178,7 @@ def test_other_networks_are_refused_by_name(fault, seed, dtype):
             torch.cat([torch.ones(8), torch.zeros(16)])
         )
     counted = Counted(from_torch(block, dtype=dtype))
-    with pytest.raises(RecoveryError, match=fault):
+    with pytest.raises(RecoveryError, match=f"(with|such as|has a) {fault}(?! is)"):
         recover_transformer(counted, 8, rng=seed)
     assert counted.queries < 100
 

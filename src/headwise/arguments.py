@@ -13,6 +13,7 @@ from headwise.precision import MAX_DIGITS, balls
 Seed = int | np.random.SeedSequence | np.random.Generator | None
 
 MAX_DIM = 16_384  # one dense d×d array, which learners need, then takes 2 GB
+MAX_BYTES = 32 * 10**9  # of heads that the user announces
 
 
 def run_seed(rng: Seed) -> int:
@@ -120,6 +121,14 @@ class Claims:
             optional_whole(name, getattr(self, name), 0)
         if self.heads is not None and self.max_heads is not None and self.heads > self.max_heads:
             raise ValueError(f"heads={self.heads} is more than max_heads={self.max_heads}")
+
+    def require_room(self, dim: int) -> None:
+        size = 8 * (self.heads or 0) * dim * min(dim, 2 * (self.rank or 0))
+        if size > MAX_BYTES:
+            raise ValueError(
+                f"{self.heads} heads of rank {self.rank} at dim={dim} would take "
+                f"{size / 1e9:,.0f} GB; the limit is {MAX_BYTES / 1e9:.0f} GB"
+            )
 
     def require_heads(self, found: int) -> None:
         if self.heads is not None and found != self.heads:

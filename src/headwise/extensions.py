@@ -47,7 +47,7 @@ def search_transformer(run: Run) -> Recovery:
                 network = find_network(gateway, odd, noise, run.rng)
                 gateway.stage = "check"
                 verdict = check_network(
-                    network, gateway, findings, run.tol, heads.uncertainty, run.rng
+                    network, odd, gateway, findings, run.tol, heads.uncertainty, run.rng
                 )
             except Setback as setback:
                 failed.setbacks.append(str(setback))

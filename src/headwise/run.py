@@ -79,6 +79,7 @@ def started(
         )
         if problem != "verify":
             _require_suitable(method, gateway, claims, labels)
+        claims.require_room(gateway.dim)
         if executor is not None:
             gateway.workers = stack.enter_context(Workers(executor, gateway.caller))
         if checkpoint is not None:

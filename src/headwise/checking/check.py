@@ -52,7 +52,9 @@ def check(
     ask, sample = gateway.ask if layer.digits is None else gateway.ask_balls, sampler(layer)
     samples = []
     for parts in zip(*groups, strict=True):  # one batch for each length
-        answers = np.concatenate([ask(parts[0]), ask(np.concatenate(parts[1:]), extreme=True)])
+        ordinary = ask(parts[0])
+        gateway.witness_next("check")  # a replayed check is worth only what these confirm
+        answers = np.concatenate([ordinary, ask(np.concatenate(parts[1:]), extreme=True)])
         samples.append(sample(np.concatenate(parts), answers))
     labels = np.repeat(np.arange(len(groups)), [len(group[0]) for group in groups])
     return judge(

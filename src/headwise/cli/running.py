@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
@@ -38,7 +39,7 @@ def _local(workers: int) -> Iterator[Executor]:
     os.environ.update(dict.fromkeys(THREADS, str(share)))  # each worker reads these as it starts
     try:
         context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(workers, context, _end_with_parent) as pool:
+        with ProcessPoolExecutor(workers, context, _start_worker) as pool:
             yield pool
     finally:
         for name, value in before.items():
@@ -46,7 +47,10 @@ def _local(workers: int) -> Iterator[Executor]:
             os.environ.update({} if value is None else {name: value})
 
 
-def _end_with_parent() -> None:
+def _start_worker() -> None:
+    os.dup2(2, 1)  # an oracle may print, and stdout is for the result
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the run
+
     def watch() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()

@@ -31,7 +31,7 @@ def keys_of(X: Array) -> Array:
 
 
 class Checkpoint:
-    """Open and locked, within `with`. Nothing is written to an old file until `add` or `note`."""
+    """Open and locked, within `with`. Opening an old file writes nothing to it."""
 
     def __init__(self, path: str | os.PathLike[str], problem: str, dim: int, seed: int) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -72,6 +72,15 @@ class Checkpoint:
         row = answers.shape[1], keys.tobytes(), pack(answers)
         with self._reporting():
             self._db.execute("INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)", (*row, _sum(*row)))
+
+    def forget(self) -> None:
+        """Drop every answer, and keep the problem and the seed."""
+        with self._reporting():
+            self._db.executescript(
+                "BEGIN; DELETE FROM batches; DELETE FROM facts WHERE name LIKE 'witness %'; COMMIT"
+            )
+            self.facts = {}
+            self._load()
 
     def recall(self, keys: Array) -> Iterator[tuple[Array, Array]]:
         """Rows of `keys`, and their answers from earlier runs.

@@ -9,12 +9,14 @@ LADDER = 4.0 ** np.arange(-4, 11)
 SHARP = 0.04  # a LayerNorm or a tanh also levels off, but rounds the corner by 0.2 or more
 
 
-def clipping_limit(gateway: Gateway, rng: np.random.Generator) -> float:
+def clipping_limit(gateway: Gateway) -> float:
     """The largest entry that passes unclipped, a little low; infinite if no clipping shows."""
     if gateway.bounds.limited:
         return np.inf
-    signs = rng.choice([-1.0, 1.0], (3, 1, gateway.dim))
+    return min(_limit(gateway, sign * np.ones((1, 1, gateway.dim))) for sign in (1, -1))
 
+
+def _limit(gateway: Gateway, signs: Array) -> float:
     def answers(*sizes: float) -> Array:
         X = np.concatenate([size * signs for size in sizes])
         return gateway.ask_unchecked(X).reshape(len(sizes), -1)

@@ -47,6 +47,7 @@ class Gateway:
         self.caller, self._report = Caller(oracle, labels), report
         self.workers: Workers | None = None
         self._store: Checkpoint | None = None
+        self._witness: str | None = "first"
         self._view: View | None = None
         self._expected: int | None = None
         self._extra = 0  # queries that confirmed a checkpoint, less those that it has saved
@@ -91,7 +92,7 @@ class Gateway:
 
     def ask_unchecked(self, X: Array) -> Array:
         """The answers to X, which may hold NaN or infinity."""
-        return floats(self._answers(X.copy(), ordinary=False))
+        return floats(self._answers(X.copy()))
 
     def digest(self, work: Iterable[jobs.Job]) -> Iterator[Any]:
         """Each job's result, in order."""
@@ -135,63 +136,66 @@ class Gateway:
         witnesses.confirm(store, ask)
         self._store = store
 
-    def pin(self, name: str, X: Array, answers: Array) -> None:
-        """Have a checkpoint know the oracle by these answers too."""
-        if self._store:
-            witnesses.pin(self._store, name, X, answers)
+    def witness_next(self, name: str) -> None:
+        """Have a checkpoint know the oracle by some of the next answers too."""
+        self._witness = name
 
-    def vouch(self, noise: float) -> None:
+    def vouch(self, floor: float, relative: float) -> None:
         """Tell a checkpoint how far the same oracle's answers may differ."""
         if self._store:
-            self._store.note("noise", noise)
+            self._store.note("noise", {"floor": floor, "relative": relative})
 
     def _finite(self, X: Array, extreme: bool, copy: bool = True) -> Array:
-        answers = self._answers(X.copy() if copy else X, ordinary=not extreme)
-        if (bad := _not_finite(answers)).any():
+        answers = self._answers(X.copy() if copy else X)
+        if (bad := _not_finite(answers)).any() and extreme:
             size = lengths(X[bad]).max(axis=1).min()
             raise Setback(f"the oracle gives NaN or infinity on tokens of norm {size:.0e}")
+        require_finite(X, bad)
         return answers
 
-    def _answers(self, X: Array, ordinary: bool) -> Array:
+    def _answers(self, X: Array) -> Array:
         """X must be a C-contiguous float64 array that the oracle is free to write to."""
-        if self._view:
-            answers = self._view(lambda Y: self._real(Y, ordinary), X)
-        else:
-            answers = self._real(X, ordinary)
+        answers = self._view(self._real, X) if self._view else self._real(X)
         if answers.dtype == object and self.stage == "probe":
             self.digits_seen = max(self.digits_seen, digits_held(answers))
         return answers
 
-    def _real(self, X: Array, ordinary: bool) -> Array:
+    def _real(self, X: Array) -> Array:
         self._afford(len(X))
-        store, first = self._store, not self.queries
-        found: list[tuple[Array, Array]] = []
-        if store:
-            keys, opening = keys_of(X), X[: witnesses.FIRST].copy()
-            found = list(store.recall(keys))
-        rows = np.arange(len(X))
-        if found:
-            rows = np.setdiff1d(rows, replayed := np.concatenate([at for at, _ in found]))
-            self._count(X[replayed])
-            self._extra -= len(replayed)
-            self.outputs = found[0][1].shape[1]
+        if not self._store:
+            return _joined(list(self._fresh(X)))
+        name, self._witness = self._witness, None
+        count = min(witnesses.LABEL_ROWS if self.caller.labels else witnesses.ROWS, len(X))
+        kept = X[some := np.arange(count) * len(X) // count]
+        answers = self._through(self._store, X)
+        if name:
+            witnesses.pin(self._store, name, kept, answers[some])
+        return answers
+
+    def _through(self, store: Checkpoint, X: Array) -> Array:
+        """Replay what the store has, and add the rest to it batch by batch."""
+        keys, missing = keys_of(X), np.arange(len(X))
+        if found := list(store.recall(keys)):
+            replayed = np.concatenate([rows for rows, _ in found])
+            missing, self.outputs = np.setdiff1d(missing, replayed), found[0][1].shape[1]
+            self._extra -= len(self._count(X[replayed]))
+            self._report(Progress(self.stage, self.queries, self._expected))
+        for answers in self._fresh(X[missing] if found else X):
+            rows, missing = np.split(missing, [len(answers)])
+            # NaN may be a passing fault, which must not be replayed for ever.
+            if (good := ~_not_finite(answers)).any():
+                store.add(keys[rows[good]], answers if good.all() else answers[good])
+            found.append((rows, answers))
+        order, parts = zip(*found, strict=True)
+        return np.asarray(_joined(list(parts))[np.argsort(np.concatenate(order))])
+
+    def _fresh(self, X: Array) -> Iterator[Array]:
+        for answers in self._calls(map(self._count, self._split(X))):
+            yield answers
             self._report(Progress(self.stage, self.queries, self._expected))
 
-        parts = self._split(X[rows] if found else X)
-        results = self._calls(map(self._count, parts))
-        for at, part, answers in zip(self._split(rows, X.shape[1]), parts, results, strict=True):
-            if ordinary:  # before it is stored, or a passing fault would be replayed for ever
-                require_finite(part, _not_finite(answers))
-            if store:
-                if first and at[0] == 0:
-                    self.pin("first", opening[: len(at)], answers[: witnesses.FIRST])
-                store.add(keys[at], answers)
-            found.append((at, answers))
-            self._report(Progress(self.stage, self.queries, self._expected))
-        return _gathered(found, in_order=len(rows) == len(X))
-
-    def _split(self, X: Array, length: int | None = None) -> list[Array]:
-        size = self.batch_size(length or X.shape[1])
+    def _split(self, X: Array) -> list[Array]:
+        size = self.batch_size(X.shape[1])
         # The probe's batches stay whole, since it looks for rows that affect each other.
         if self.workers and self.stage != "probe":
             size = min(size, max(-(-len(X) // self.workers.count), 1))
@@ -234,9 +238,7 @@ def _not_finite(answers: Array) -> Array:
     return np.asarray(~np.isfinite(floats(answers)).all(axis=1))
 
 
-def _gathered(found: list[tuple[Array, Array]], in_order: bool) -> Array:
-    rows, parts = zip(*found, strict=True)
+def _joined(parts: list[Array]) -> Array:
     if any(part.dtype == object for part in parts):
-        parts = tuple(part if part.dtype == object else balls(part) for part in parts)
-    answers = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    return np.asarray(answers if in_order else answers[np.argsort(np.concatenate(rows))])
+        parts = [part if part.dtype == object else balls(part) for part in parts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

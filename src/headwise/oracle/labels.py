@@ -1,6 +1,7 @@
 """From labels to values: bisection finds sequences whose output is zero."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,8 +19,8 @@ LEANS = 2.0 ** np.arange(-1, 10, 0.5)
 # small everywhere fit the boundary too well, and with more, the last token cannot vary along Σv.
 AGREED = 0.9
 NO_SUM = (
-    "The values sum to zero, or nearly: {}. Labels then give no scale to measure the heads by, "
-    "and |Σv| cannot be made 1."
+    "Refused, since {}. So it is when the values sum to zero, or nearly: labels then give no "
+    "scale to measure the heads by, and |Σv| cannot be made 1."
 )
 
 
@@ -33,6 +34,9 @@ class Brackets:
     @property
     def middle(self) -> Array:
         return np.asarray((self.below + self.above) / 2)
+
+    def __add__(self, other: "Brackets") -> "Brackets":
+        return Brackets(np.vstack([self.below, other.below]), np.vstack([self.above, other.above]))
 
     def narrowed(self, gateway: Gateway, bits: int) -> "Brackets":
         """Halve them all, side by side, so many times."""
@@ -91,7 +95,6 @@ def probe_labels(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
     Z = rng.standard_normal((SAMPLES, 3, gateway.dim))
     _require_sound(gateway, gateway.bounds.clamp(Z))
     findings = _hyperplane(gateway, rng)
-    gateway.vouch(findings.noise)
 
     for lean in LEANS:
         X = (findings := replace(findings, lean=lean)).shaped(Z)
@@ -106,7 +109,19 @@ def probe_labels(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
     labels = np.array([label(gateway, replace(findings, scale=s).shaped(Z)) for s in sizes])
     flips = (labels[1:] != labels[:-1]).sum(axis=1) ** 2
     middle = np.exp(np.average(np.log(sizes[:-1]), weights=flips)) if flips.any() else 1.0
-    return replace(findings, scale=float(min(middle, gateway.bounds.widest(gateway.dim))))
+    findings = replace(findings, scale=float(min(middle, gateway.bounds.widest(gateway.dim))))
+    _sign_checkpoint(gateway, findings, rng)
+    return findings
+
+
+def _sign_checkpoint(gateway: Gateway, findings: LabelFindings, rng: np.random.Generator) -> None:
+    """Labels so near the boundary that another oracle's would differ, and rounding's would not."""
+    with suppress(Setback):
+        wide = straddle(gateway, lambda count: findings.draw(count, 3, rng), 8)
+        near = wide.narrowed(gateway, max(findings.bits - 14, 8))
+        gateway.witness_next("boundary")
+        label(gateway, np.vstack([near.below, near.above]))
+        gateway.vouch(0, 0)
 
 
 def _require_sound(gateway: Gateway, X: Array) -> None:

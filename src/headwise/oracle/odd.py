@@ -47,7 +47,8 @@ def require_homogeneous(gateway: Gateway, rng: np.random.Generator) -> None:
         cause = "a smooth activation such as GELU, or a LayerNorm" if curved else "biases"
         raise RecoveryError(
             f"This is not a bias-free ReLU network: doubling a token does not double its answer. "
-            f"It looks like a network with {cause}."
+            f"It looks like a network with {cause}. Any bias, clipping, position encoding or "
+            "activation such as GELU is outside the model."
         )
     pair = np.concatenate([x, 0 * x], axis=1)
     if rms(floats(gateway.ask(2 * pair) - 2 * gateway.ask(pair))) > limit:

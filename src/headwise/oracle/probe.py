@@ -45,7 +45,7 @@ class Findings:
 def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
     X = gateway.bounds.shrink(rng.standard_normal((SAMPLES, 3, gateway.dim)))
     answers = gateway.ask(X)
-    if (entry := clipping_limit(gateway, rng)) < np.inf:
+    if (entry := clipping_limit(gateway)) < np.inf:
         gateway.bounds = replace(gateway.bounds, entry=entry)
         answers = gateway.ask(X := gateway.bounds.shrink(X))
     offset = gateway.ask(np.zeros((1, 1, gateway.dim)))[0]
@@ -60,6 +60,7 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
     scale = _soft_scale(gateway, X[:4], offset, floor)
     if scale != 1:
         X = gateway.bounds.clamp(scale * rng.standard_normal(X.shape))
+        gateway.witness_next("soft")
         answers = gateway.ask(X)
         floor = _bend(gateway, scale, rng)[0]
     size = max(rms(answers - offset), DWARFED * grain)
@@ -91,7 +92,10 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
         batches = digit_queries(gateway.dim, scale, most, rng)
         digits = right_digits([gateway.ask_balls(X)[:, 0] for X in batches], most)
         noise = noise_at(digits)
-    gateway.vouch(noise)
+    if digits > FLOAT_DIGITS:
+        gateway.vouch(0, noise)
+    else:
+        gateway.vouch(max(floor, reordered), max(precision, EPSILON))
     precision, digits = max(precision, EPSILON), max(round(digits), 1)
     return Findings(scale, noise, precision, floor, offset, digits, loud)
 
@@ -135,7 +139,8 @@ def _require_repeatable(gateway: Gateway, X: Array, answers: Array, spread: floa
     if jitter > GROSS * spread:
         raise OracleError(
             f"The oracle's answers to the same batch differ by {relative(jitter, spread):.0%}. "
-            "Dropout is probably on: call `.eval()` on the module, or use headwise.from_torch."
+            "Dropout is probably on: call `.eval()` on the module, or use headwise.from_torch. "
+            f"Noise is taken only up to {GROSS:.0%} of what varies in the answers."
         )
     return jitter
 

@@ -1,50 +1,63 @@
 """A few whole queries in a checkpoint, asked again to confirm that the oracle is the same."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, floats, norms, rms
+from headwise.arrays import Array, floats, norms, rms
 from headwise.errors import CheckpointError
 from headwise.oracle.checkpoint import Checkpoint
 from headwise.oracle.packing import pack, unpack
 from headwise.precision import balls, digits_held, working
 
-FIRST = 8  # rows of a run's first batch
-SLACK = 30  # times the noise, which another machine or batch size draws anew
-UNMEASURED = 3e-3  # the noise assumed if the probe did not end; nothing has been learnt by then
+ROWS, LABEL_ROWS = 8, 16
+OUTLIERS = 2  # answers that may fall on the other side of a rounding step, or of a sharp head
+FLOOR_SLACK, RELATIVE_SLACK = 4, 30  # another machine or batch size draws the noise anew
+UNMEASURED = 0.1  # answers that differ by more than this are no noise that the probe would accept
 
 
 def pin(store: Checkpoint, name: str, X: Array, answers: Array) -> None:
-    witness = {"X": X.tolist(), "outputs": answers.shape[1], "answers": pack(answers).hex()}
-    store.note(f"witness {name}", witness)
+    if np.isfinite(floats(answers)).all():
+        witness = {"X": X.tolist(), "outputs": answers.shape[1], "answers": pack(answers).hex()}
+        store.note(f"witness {name}", witness)
 
 
 def confirm(store: Checkpoint, ask: Callable[[Array], Array]) -> None:
-    for name, witness in store.facts.items():
-        if not name.startswith("witness "):
-            continue
-        X = np.array(witness["X"])
-        then, now = unpack(bytes.fromhex(witness["answers"]), (len(X), witness["outputs"])), ask(X)
-        if then.shape != now.shape:
-            difference = f"it gave {then.shape[1]} outputs, and this one gives {now.shape[1]}"
+    """Raise if the answers are another oracle's."""
+    noise, exact = store.facts.get("noise"), []
+    for witness in [x for name, x in store.facts.items() if name.startswith("witness ")]:
+        gaps, size = _gaps(store, witness, ask)
+        exact.append(not gaps.any())
+        if noise is None:
+            gap, limit = rms(gaps[:, None]), UNMEASURED * size
         else:
-            # One answer may fall on the other side of a rounding step, or of a label's boundary.
-            gap = np.sort(norms(_less(now, then)))[max(len(X) - 2, 0)]
-            noise = store.facts.get("noise", UNMEASURED)
-            if gap <= SLACK * (noise if then.dtype == object else max(noise, EPSILON)) * rms(
-                floats(then)
-            ):
-                continue
-            difference = f"this one's answers differ by {gap:.1e}, far past the noise"
-        raise CheckpointError(
-            f"{store.path} holds another oracle's answers: {difference}. Name another file."
-        )
+            gap = gaps[max(len(gaps) - 1 - OUTLIERS, 0)]
+            limit = FLOOR_SLACK * noise["floor"] + RELATIVE_SLACK * noise["relative"] * size
+        if not gap <= limit:
+            raise _another(store, f"this one's answers differ by {gap:.1e}, past the noise")
+    if noise is None and not (exact and all(exact)):
+        store.forget()  # it stopped in the probe, before it could tell noise from a change
 
 
-def _less(a: Array, b: Array) -> Array:
-    if a.dtype != object and b.dtype != object:
-        return np.asarray(a - b)
-    a, b = balls(a), balls(b)
-    with working(max(digits_held(a), digits_held(b))):
-        return floats(balls(a - b))
+def _gaps(
+    store: Checkpoint, witness: dict[str, Any], ask: Callable[[Array], Array]
+) -> tuple[Array, float]:
+    """How far each answer has moved, least first; and their size."""
+    X = np.array(witness["X"])
+    then, now = unpack(bytes.fromhex(witness["answers"]), (len(X), witness["outputs"])), ask(X)
+    if then.shape != now.shape:
+        raise _another(store, f"it gave {then.shape[1]} outputs, and this one {now.shape[1]}")
+    if object in (then.dtype, now.dtype):
+        then, now = balls(then), balls(now)
+        with working(max(digits_held(then), digits_held(now))):
+            moved = floats(balls(now - then))
+    else:
+        moved = now - then
+    return np.sort(norms(moved)), rms(floats(then))
+
+
+def _another(store: Checkpoint, how: str) -> CheckpointError:
+    return CheckpointError(
+        f"{store.path} holds another oracle's answers: {how}. Name another file."
+    )

@@ -8,13 +8,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
 
 from flint import arb
 
-from headwise.errors import OracleError
+from headwise.errors import HeadwiseError, OracleError, Setback
 from headwise.oracle.calls import Caller
 
 KEPT = 4  # oracles that a worker holds, for runs that share a cluster
@@ -23,6 +24,19 @@ ABSENT = "this worker does not have the oracle"
 _own: dict[str, Caller] = {}  # this process's runs, which its threads need no copy of
 _received: dict[str, Caller] = {}
 _lock = threading.Lock()
+
+
+@contextmanager
+def _blamed() -> Iterator[None]:
+    try:
+        yield
+    except (HeadwiseError, Setback):
+        raise
+    except Exception as error:
+        raise OracleError(
+            f"The executor failed, as when a worker died or it was shut down: {error!r}. "
+            "A `checkpoint` keeps the answers so far."
+        ) from error
 
 
 class Workers:
@@ -50,19 +64,17 @@ class Workers:
         flying: deque[tuple[Future[Any], tuple[Any, ...]]] = deque()
         try:
             for each in arguments:
-                flying.append((self._submit(None, task, *each), (task, *each)))
+                with _blamed():
+                    flying.append((self._submit(None, task, *each), (task, *each)))
                 if len(flying) >= 2 * self.count:
                     yield self._land(flying)
             while flying:
                 yield self._land(flying)
-        except BrokenExecutor as error:
-            raise OracleError(
-                f"A worker died, and its pool with it: {error} A `checkpoint` keeps the answers."
-            ) from error
         finally:
             for future, _ in flying:
                 future.cancel()
 
+    @_blamed()
     def _land(self, flying: deque[tuple[Future[Any], tuple[Any, ...]]]) -> Any:
         future, call = flying.popleft()
         result = future.result()

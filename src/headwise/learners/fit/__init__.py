@@ -9,8 +9,8 @@ from headwise.arrays import Array, lengths, norm, relative, rms
 from headwise.errors import Setback
 from headwise.learners.attempt import Attempt
 from headwise.learners.covariance import with_uncertainty
-from headwise.learners.descent import Data, descend
-from headwise.learners.fit.rounds import FINISHING, finish, queries_for, search, too_large
+from headwise.learners.descent import Data
+from headwise.learners.fit.rounds import FINISHING, finish, queries_for, search, settled, too_large
 from headwise.models.canonical import separation
 from headwise.models.layer import Layer, Matrix
 from headwise.models.response import rounding_gain
@@ -40,6 +40,8 @@ class Fitter:
         self.bounds = replace(
             gateway.bounds, entry=min(gateway.bounds.entry, self._largest_entry())
         )
+        if gateway.bounds.limited:
+            self.advice += " On tokens within a low limit, the heads may barely differ."
         # Rounds of growth are retries enough, but for the narrow valleys of exact, tiny layers.
         self.attempts = 3 if gateway.dim <= 2 and self.findings.noise < 1e-12 else 1
         self._octaves = 1.5 + 2 / gateway.dim**2  # at d = 1, heads differ in sharpness alone
@@ -57,9 +59,7 @@ class Fitter:
             raise Setback(f"on limited inputs it rests on a fit, and {reason}")
         dense = tuple(replace(head, W=Matrix(head.W.dense())) for head in layer.heads)
         data = self._weigh(layer, self._data(queries_for(layer, len(dense), FINISHING)))
-        fit = with_uncertainty(
-            descend(replace(layer, heads=dense), data, 1e-9, 30, 0.999), data, self.rng
-        )
+        fit = with_uncertainty(settled(replace(layer, heads=dense), data), data, self.rng)
         uncertainty = {
             head: max(
                 error,

@@ -71,6 +71,11 @@ def search(
             )
 
 
+def settled(layer: Layer, data: Data) -> Layer:
+    """At the minimum, to within a χ² of about one, as the covariance assumes."""
+    return descend(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
+
+
 def finish(
     layer: Layer,
     source: Source,
@@ -82,7 +87,7 @@ def finish(
     count = queries_for(layer, len(layer.heads), FINISHING if noisy else SEARCHING)
     while True:
         data = weigh(layer, source(count))
-        layer = descend(layer, data, 1e-9, 30, 0.999)
+        layer = settled(layer, data)
         found = with_uncertainty(layer, data, rng)
         worst = max(found.uncertainty.values(), default=0.0)
         # A head that fits the noise, or one of two that share a true head's work, shows here.

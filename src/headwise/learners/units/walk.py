@@ -14,7 +14,8 @@ from headwise.models.network import features, token_size
 from headwise.oracle.gateway import Gateway
 
 GRID = 256  # points on the path, which show where to look
-PATHS = 3
+CROWDED = "two units' kinks are too near each other for the oracle's precision"
+PATHS = 5
 SPARE = 4  # queries past a gradient's size, which expose a step across a kink
 CLEAR = 5  # a departure this many times the expected error is real
 NOISY = 1e-11
@@ -81,9 +82,11 @@ def _along(path: _Path, linear: Array) -> Kinks:
     regions = 0
     while ahead:
         jump, error = path.jump(here, ahead[-1])
-        if norm(jump) <= CLEAR * error / 2:
+        # Jumps can cancel, as in a bump, so equal gradients do not show that no kink is between.
+        level = norm(jump) <= CLEAR * error / 2
+        if level and path.explains(here, ahead[-1]):
             here = ahead.pop()
-        elif not path.add_unit(here, ahead[-1], jump, error):
+        elif level or not path.add_unit(here, ahead[-1], jump, error):
             ahead.append(path.region(*path.between(here, ahead[-1])))
             regions += 1
         if len(path.signs) > MAX_UNITS or regions > 30 + 3 * len(path.signs):
@@ -106,6 +109,7 @@ class _Path:
         self.quiet = noise.quiet
         # Precise answers have digits to spare, so there we allow for far more noise than was seen.
         size = max((30 if self.quiet else 1) * rms(self.answers), 1e-200)
+        self.steepness = rms(self.answers) / rms(self.z) * np.sqrt(self.width) + 1e-100
         self.rounding, self.noise = size * noise.rounding, size * noise.total
 
     def redraw(self) -> None:
@@ -149,10 +153,13 @@ class _Path:
             gradient += ((answers - near @ gradient) @ left / sizes) @ right
             if norm(answers - near @ gradient) <= CLEAR * self.rounding + self.noise * room:
                 drift = 3 * self.noise / rms(z)
-                return Region(t, z, gradient, self.rounding * norm(1 / sizes) + drift)
+                if (error := self.rounding * norm(1 / sizes) + drift) > 0.05 * self.steepness:
+                    raise _Crowded(CROWDED)
+                return Region(t, z, gradient, error)
         raise Setback(
             "the answers are not piecewise linear in the heads found. A head whose effective value "
-            "Σ_j w[j]·B[j,h] is zero does that, since T(X) − T(−X) hides it"
+            "Σ_j w[j]·B[j,h] is zero does that, since T(X) − T(−X) hides it. So does an "
+            "activation that is only nearly a ReLU, such as GELU on large inputs"
         )
 
     def jump(self, a: Region, b: Region) -> tuple[Array, float]:
@@ -181,6 +188,13 @@ class _Path:
             self.normals, self.signs, self.errors = before
         return len(self.signs) > len(before[1])
 
+    def explains(self, a: Region, b: Region) -> bool:
+        inside = (self.t > a.t) & (self.t < b.t)
+        past_a, short_of_b = (
+            self._departs(x, self.z[inside], self.answers[inside]) for x in (a, b)
+        )
+        return not (past_a & short_of_b).any()
+
     def between(self, a: Region, b: Region) -> tuple[float, float]:
         """A place just past the first unknown kink and short of the last, and the room there."""
         for _ in range(12):
@@ -195,7 +209,7 @@ class _Path:
                 return t[i] + room, room
             i = 1 + int(np.append(past_a, True).argmax())
             self.sample(np.linspace(t[i - 1], t[i], 9)[1:-1])
-        raise _Crowded("two units' kinks are too near each other for the oracle's precision")
+        raise _Crowded(CROWDED)
 
     def _departs(self, region: Region, z: Array, answers: Array) -> Array:
         """Which answers the region's gradient and the known units do not explain."""
