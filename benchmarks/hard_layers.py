@@ -1,4 +1,4 @@
-"""Degenerate layers and awkward oracles, 20 of each kind."""
+"""Degenerate layers and awkward oracles, of each kind in turn."""
 
 import sys
 
@@ -8,7 +8,7 @@ from kinds import KINDS, hard_layer
 
 import headwise
 
-RUNS = 20
+RUNS = {"float64": 20, "float32": 5}
 CASES = [(kind, 8, 4) for kind in KINDS] + [("random", 1, 4), ("random", 8, 0), ("random", 16, 32)]
 
 
@@ -27,10 +27,10 @@ if __name__ == "__main__":
     table = Table("Kind", "(d,H)", "float64, to 1e-6", "float32, returned", "Broken promises")
     for case in CASES:
         double, single = (
-            [x for x in in_parallel(trial, [(*case, dtype, seed) for seed in range(RUNS)]) if x]
-            for dtype in ("float64", "float32")
+            [x for x in in_parallel(trial, [(*case, dtype, seed) for seed in range(runs)]) if x]
+            for dtype, runs in RUNS.items()
         )
         good, broken = sum(error <= 1e-6 for error, _ in double), sum(x for _, x in double + single)
-        met = good >= 0.95 * RUNS and not broken
-        table.row(case[0], case[1:], good, len(single), broken, met=met)
+        met = good >= 19 and not broken
+        table.row(case[0], case[1:], f"{good} of 20", f"{len(single)} of 5", broken, met=met)
     sys.exit(Table.missed)

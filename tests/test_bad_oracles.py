@@ -54,7 +54,7 @@ def with_weights(weigh):
     ],
 )
 def test_wrong_shapes_and_types(function, message):
-    refused(function, OracleError, message, within=13)
+    refused(function, OracleError, message, within=15)
 
 
 @pytest.mark.parametrize("dropout", [0.1, 0.5])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from headwise.arrays import Array
 from headwise.checking.labels import check_labels
 from headwise.checking.network import check_network
 from headwise.errors import RecoveryError, Setback
@@ -39,6 +40,7 @@ def search_transformer(run: Run) -> Recovery:
 
     findings, odd = findings.limited_to(FLOAT_DIGITS), unwrap(heads.model).rounded
     noise = Noise(findings.noise, max(heads.error / 3, findings.noise))
+    seen: list[tuple[Array, Array]] = []
     failed = Failures("Units", advice="docs/transformer.md lists the conditions.")
     try:
         for _ in range(RUNS):
@@ -47,7 +49,7 @@ def search_transformer(run: Run) -> Recovery:
                 network = find_network(gateway, odd, noise, run.rng)
                 gateway.stage = "check"
                 verdict = check_network(
-                    network, odd, gateway, findings, run.tol, heads.uncertainty, run.rng
+                    network, odd, gateway, findings, run.tol, heads.uncertainty, seen, run.rng
                 )
             except Setback as setback:
                 failed.setbacks.append(str(setback))

@@ -21,9 +21,13 @@ def check_network(
     findings: Findings,
     tol: float | None,
     spread: Array,
+    seen: list[tuple[Array, Array]],
     rng: np.random.Generator,
 ) -> Verdict:
-    """`spread` is the uncertainty of `odd`, whose values the network's units give a second time."""
+    """`spread` is the uncertainty of `odd`, whose values the network's units give a second time.
+
+    `seen` gathers every check's answers, so that a retry cannot pass by missing a rare fault.
+    """
     d, size = gateway.dim, token_size(network.layer)
     gateway.expect(2 * PLAIN * len(LENGTHS) + ON_KINK * len(network.w))
     scales = np.repeat([1, size], PLAIN)[:, None, None]
@@ -35,8 +39,8 @@ def check_network(
     groups.append(on_kinks(network, *gateway.bounds.clamp(2 * ends) / 2))
 
     missed, sizes = [], []
-    for X in groups:
-        answers = gateway.ask(X, extreme=True)[:, 0]
+    seen += [(X, gateway.ask(X, extreme=True)[:, 0]) for X in groups]
+    for X, answers in seen:
         # Sizes differ within a group, and each sequence counts alike.
         weights = 1 / np.abs(X).max(axis=(1, 2))
         missed.append(rms(weights * (answers - network(X))))
