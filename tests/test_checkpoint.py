@@ -129,7 +129,7 @@ def child(path, body):
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
 def test_a_kill_and_a_full_disk(fault, path):
     kill = "len(calls) == 40 and os.kill(os.getpid(), signal.SIGKILL)"
-    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (24_000, 24_000))"
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))"
     stopped = child(path, kill if fault == "kill" else limit)
     if fault == "kill":
         assert stopped.returncode == -signal.SIGKILL

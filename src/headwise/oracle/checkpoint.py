@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -38,6 +38,7 @@ class Checkpoint:
             raise TypeError(f"checkpoint must be a path, not {path!r}")
         self.path, self._wanted = Path(path), {"problem": problem, "dim": dim, "seed": seed}
         self.facts: dict[str, Any] = {}
+        self._logging = False
         self._batch = lru_cache(4)(self._read_batch)
 
     def __enter__(self) -> Self:
@@ -52,6 +53,9 @@ class Checkpoint:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._logging:
+            with suppress(sqlite3.Error):  # on a full disk the log stays, and nothing is lost
+                self._db.execute("PRAGMA journal_mode = DELETE")
         self._db.close()
 
     @property
@@ -71,6 +75,9 @@ class Checkpoint:
     def add(self, keys: Array, answers: Array) -> None:
         row = answers.shape[1], keys.tobytes(), pack(answers)
         with self._reporting():
+            if not self._logging:  # a write-ahead log needs no wait for the disk on each batch
+                self._db.execute("PRAGMA journal_mode = WAL")
+                self._logging = True
             self._db.execute("INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)", (*row, _sum(*row)))
 
     def forget(self) -> None:
@@ -103,6 +110,7 @@ class Checkpoint:
     def _open(self) -> None:
         run = self._db.execute
         run("PRAGMA locking_mode = EXCLUSIVE")  # the lock lasts until the file is closed
+        run("PRAGMA page_size = 16384")
         run("BEGIN EXCLUSIVE")
         application, version, pages = (
             run(f"PRAGMA {name}").fetchone()[0]

@@ -187,7 +187,8 @@ class Gateway:
                 store.add(keys[rows[good]], answers if good.all() else answers[good])
             found.append((rows, answers))
         order, parts = zip(*found, strict=True)
-        return np.asarray(_joined(list(parts))[np.argsort(np.concatenate(order))])
+        joined, rows = _joined(list(parts)), np.concatenate(order)
+        return joined if (np.diff(rows) > 0).all() else np.asarray(joined[np.argsort(rows)])
 
     def _fresh(self, X: Array) -> Iterator[Array]:
         for answers in self._calls(map(self._count, self._split(X))):
@@ -204,7 +205,7 @@ class Gateway:
     def _calls(self, parts: Iterable[Array]) -> Iterator[Array]:
         if self.workers:
             sent = self.workers.map(jobs.answer, ((X, self.outputs) for X in parts))
-            results = (unpack(*result) for result in sent)
+            results = (unpack(*x) if isinstance(x, tuple) else x for x in sent)
         else:
             results = (self.caller(X, self.outputs) for X in parts)
         for answers in results:

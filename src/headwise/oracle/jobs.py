@@ -21,9 +21,10 @@ class Job(Protocol):
         """`answers` holds balls (batch,) for each of the batches."""
 
 
-def answer(caller: Caller, X: Array, outputs: int | None) -> tuple[bytes, tuple[int, int]]:
+def answer(caller: Caller, X: Array, outputs: int | None) -> Array | tuple[bytes, tuple[int, int]]:
+    """Balls cannot be pickled, so they come back packed."""
     answers = caller(X, outputs)
-    return pack(answers), answers.shape
+    return (pack(answers), answers.shape) if answers.dtype == object else answers
 
 
 def digest(_: Caller, frozen: bytes) -> bytes:
