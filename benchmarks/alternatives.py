@@ -1,4 +1,6 @@
-"""What else a user might try: a scalar read-out, and distillation by gradient descent."""
+"""What else a user might try: distillation, and a scalar read-out (alone, given `scalar`)."""
+
+import sys
 
 import numpy as np
 import torch
@@ -40,15 +42,14 @@ if __name__ == "__main__":
     def show(name, method, queries, model, oracle, truth):
         table.row(name, method, queries, *worst_errors(model, truth), output_error(model, oracle))
 
-    oracle, truth = headwise.from_pretrained(MINILM), headwise.read_weights(MINILM)
-    result = headwise.recover(Meter(oracle), oracle.dim, rng=0, progress=False)
-    show("MiniLM", "Isolation", result.queries, result.model, oracle, truth)
-    for rate in RATES:
-        student = distil(oracle, result.queries, rate)
-        show("MiniLM", f"Adam, rate {rate}", result.queries, student, oracle, truth)
+    if sys.argv[1:] != ["scalar"]:
+        oracle, truth = headwise.from_pretrained(MINILM), headwise.read_weights(MINILM)
+        queries = headwise.recover(Meter(oracle), oracle.dim, rng=0, progress=False).queries
+        for rate in RATES:
+            student = distil(oracle, queries, rate)
+            show("MiniLM", f"Adam, rate {rate}", queries, student, oracle, truth)
 
-    readout = np.random.default_rng(0).standard_normal(768)
-    oracle = headwise.from_pretrained(GPT2, readout=readout, dtype="float64")
-    result = headwise.recover(Meter(oracle), oracle.dim, rng=0, progress=False)
-    truth = headwise.read_weights(GPT2, readout=readout)
-    show("GPT-2", "Scalar read-out, float64", result.queries, result.model, oracle, truth)
+    # The weights answer for the module, which would compute every position and every output.
+    truth = headwise.read_weights(GPT2, readout=np.random.default_rng(0).standard_normal(768))
+    result = headwise.recover(Meter(truth), truth.dim, rng=0, progress=False)
+    show("GPT-2", "Scalar read-out, float64", result.queries, result.model, truth, truth)
