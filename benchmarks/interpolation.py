@@ -11,6 +11,7 @@ from mpmath import mp
 import headwise
 from headwise import experiments
 from headwise.learners.interpolation import Interpolator
+from headwise.oracle.gateway import Gateway
 
 
 def accuracy():
@@ -35,7 +36,9 @@ def timed(owner, name):
     def wrapper(self, *arguments):
         start = time.perf_counter()
         result = method(self, *arguments)
-        total[0] += (self.gateway.stage == "learn") * (time.perf_counter() - start)
+        total[0] += (getattr(self, "gateway", self).stage == "learn") * (
+            time.perf_counter() - start
+        )
         return result
 
     setattr(owner, name, wrapper)
@@ -45,7 +48,7 @@ def timed(owner, name):
 def largest():
     """Decoding is the learner's time less its wait for the gateway, and so for the oracle."""
     hidden = headwise.Attention(*random_weights(128, 8, np.random.default_rng(0)))
-    learning, asking = timed(Interpolator, "attempt"), timed(Interpolator, "_ask")
+    learning, asking = timed(Interpolator, "attempt"), timed(Gateway, "ask_balls")
     start = time.perf_counter()
     result = headwise.recover(hidden.oracle(digits=180), rng=0, progress=False)
     ratio = (time.perf_counter() - start) / (learning[0] - asking[0])
