@@ -33,9 +33,9 @@ def timed(owner, name):
     """Keep a total of the time that a method takes in the "learn" stage."""
     method, total = getattr(owner, name), [0.0]
 
-    def wrapper(self, *arguments):
+    def wrapper(self, *arguments, **options):
         start = time.perf_counter()
-        result = method(self, *arguments)
+        result = method(self, *arguments, **options)
         total[0] += (getattr(self, "gateway", self).stage == "learn") * (
             time.perf_counter() - start
         )
