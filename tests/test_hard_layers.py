@@ -94,3 +94,19 @@ def test_compare_reports_a_merger_as_one():
     (dropped,) = compare(Attention(parts["W"][1:], parts["v"][1:]), Attention(**parts)).unmatched
     assert dropped.merged_with is None
     assert dropped.effect > 0.1
+
+
+def test_an_unlucky_circle_costs_no_accuracy(monkeypatch):
+    from headwise.errors import Setback
+    from headwise.learners import isolation
+
+    def unlucky(g, *arguments):
+        sizes.append(np.linalg.norm(g.q))
+        if len(sizes) < 4:
+            raise Setback("unlucky")
+        return find_jumps(g, *arguments)
+
+    sizes, find_jumps = [], isolation.find_jumps
+    monkeypatch.setattr(isolation, "find_jumps", unlucky)
+    parts = weights(60, 2, 0)
+    assert worst(recover(oracle(parts, torch.float32), 60, rng=0), Attention(**parts)) < 1e-4

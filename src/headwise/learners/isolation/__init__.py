@@ -24,8 +24,9 @@ from headwise.precision import FLOAT_DIGITS
 COARSEST = 3e-5  # relative noise past which no radius both separates heads and leaves them readable
 # Attempts vary the circle's radius, so that a head with a tiny W is either saturated or uniform,
 REACHES = (1, 1, 1e6, 1, 1, 1e12, 1, 1e-6, 1, 1e18, 1, 1, 1e40)
-# and the last token's size, so that W parts the keys of heads whose biases are alike.
-LASTS = (1, 8, 1, 64)
+# and the last token's size, so that W parts the keys of heads whose biases are alike. A long one
+# costs accuracy in the bias, so it waits until bad luck is no longer the likely cause.
+LASTS = (1,) * 6 + (8, 64, 1, 8) * 5
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Isolation:
 class Isolator:
     """Attempts on one oracle, each from a new last token."""
 
-    attempts = 26  # most setbacks come early, and cost few queries
+    attempts = len(LASTS)  # most setbacks come early, and cost few queries
     advice = (
         "The oracle may not be softmax attention, may limit its inputs, or may have heads whose "
         "keys are parallel or too alike for its precision. More digits help with the last two."
@@ -73,7 +74,7 @@ class Isolator:
     def attempt(self, number: int) -> Attempt:
         """A model to be checked, or a `Setback`."""
         d, rng = self.gateway.dim, self.rng
-        q = min(1, 4 * self.findings.scale) * LASTS[number % len(LASTS)] * rng.standard_normal(d)
+        q = min(1, 4 * self.findings.scale) * LASTS[number] * rng.standard_normal(d)
         g = Pairs(self.gateway, self.findings, self.linear, q, orthonormal(d, d, rng))
         jumps = find_jumps(g, g.far * REACHES[number % len(REACHES)], rng)
         dense = len(jumps.angles) * d * (d + 1)
