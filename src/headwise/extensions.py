@@ -1,12 +1,13 @@
 """The paper's two extensions: a Transformer, and labels. Both are views above the gateway."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from headwise.arrays import Array
 from headwise.checking.labels import check_labels
 from headwise.checking.network import check_network
-from headwise.errors import RecoveryError, Setback
-from headwise.failures import Failures, best_rejected, no_model
+from headwise.errors import RecoveryError
+from headwise.failures import RUNS, Checked, Failures, best_rejected, no_model, retry
 from headwise.learners.fit import Fit
 from headwise.learners.isolation.scores import SMALL
 from headwise.learners.labels import ADVICE, learn_from_labels
@@ -21,7 +22,7 @@ from headwise.oracle.probe import probe
 from headwise.precision import FLOAT_DIGITS
 from headwise.result import Recovery
 from headwise.run import Run
-from headwise.search import RUNS, as_claimed, search
+from headwise.search import as_claimed, search
 
 
 def search_transformer(run: Run) -> Recovery:
@@ -41,41 +42,40 @@ def search_transformer(run: Run) -> Recovery:
     findings, odd = findings.limited_to(FLOAT_DIGITS), unwrap(heads.model).rounded
     noise = Noise(findings.noise, max(heads.error / 3, findings.noise))
     seen: list[tuple[Array, Array]] = []
+
+    def attempt(_: int) -> Checked:
+        gateway.stage = "units"
+        network = find_network(gateway, odd, noise, run.rng)
+        gateway.stage = "check"
+        verdict = check_network(
+            network, odd, gateway, findings, run.tol, heads.uncertainty, seen, run.rng
+        )
+        result = run.result(wrap_network(network), verdict, findings.noise, heads.method)
+        return result, verdict.objection
+
     failed = Failures("Units", advice="docs/transformer.md lists the conditions.")
-    try:
-        for _ in range(RUNS):
-            try:
-                gateway.stage = "units"
-                network = find_network(gateway, odd, noise, run.rng)
-                gateway.stage = "check"
-                verdict = check_network(
-                    network, odd, gateway, findings, run.tol, heads.uncertainty, seen, run.rng
-                )
-            except Setback as setback:
-                failed.setbacks.append(str(setback))
-                continue
-            result = run.result(wrap_network(network), verdict, findings.noise, heads.method)
-            if not verdict.objection:
-                return result
-            failed.rejected.append((result, verdict.objection))
-        raise no_model([failed], gateway.queries)
-    except RecoveryError as error:
-        error.partial = error.partial or best_rejected([failed])
-        raise
+    return _passing(attempt, RUNS, failed, run)
 
 
 def search_labels(run: Run) -> Recovery:
-    gateway, failed = run.gateway, Failures("Fit", advice=ADVICE)
-    findings = probe_labels(gateway, run.rng)
-    try:
+    gateway, findings = run.gateway, probe_labels(run.gateway, run.rng)
+
+    def attempt(_: int) -> Checked:
         gateway.stage = "learn"
-        attempt = learn_from_labels(gateway, findings, run.rng)
+        found = learn_from_labels(gateway, findings, run.rng)
         gateway.stage = "check"
-        layer = canonical(attempt.layer)
-        verdict = check_labels(layer, gateway, findings, run.tol, attempt.figures(layer), run.rng)
-    except Setback as setback:
-        raise no_model([replace(failed, setbacks=[str(setback)])], gateway.queries) from None
-    result = run.result(wrap(layer), verdict, findings.noise, Fit())
-    if verdict.objection:
-        raise no_model([replace(failed, rejected=[(result, verdict.objection)])], gateway.queries)
-    return as_claimed(result, run.claims)
+        layer = canonical(found.layer)
+        verdict = check_labels(layer, gateway, findings, run.tol, found.figures(layer), run.rng)
+        return run.result(wrap(layer), verdict, findings.noise, Fit()), verdict.objection
+
+    return as_claimed(_passing(attempt, 1, Failures("Fit", advice=ADVICE), run), run.claims)
+
+
+def _passing(attempt: Callable[[int], Checked], most: int, failed: Failures, run: Run) -> Recovery:
+    try:
+        if result := retry(attempt, most, failed):
+            return result
+        raise no_model([failed], run.gateway.queries)
+    except RecoveryError as error:
+        error.partial = error.partial or best_rejected([failed])
+        raise

@@ -1,10 +1,15 @@
-"""What went wrong in a run's attempts, and the error that says so."""
+"""Retries, what went wrong in them, and the error that says so."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import mode
 
-from headwise.errors import RecoveryError
+from headwise.errors import LateSetback, RecoveryError, Setback
 from headwise.result import Recovery
+
+Checked = tuple[Recovery, str | None]  # a result, and the check's objection if it has one
+
+RUNS = 3  # attempts that may go all the way and then fail
 
 
 @dataclass
@@ -19,6 +24,25 @@ class Failures:
     def __str__(self) -> str:
         best = min(self.rejected, key=lambda pair: pair[0].error, default=None)
         return f"{self.method}: {best[1] if best else mode(self.setbacks)}. {self.advice}".strip()
+
+
+def retry(attempt: Callable[[int], Checked], most: int, failed: Failures) -> Recovery | None:
+    """The first result that passes. The other attempts are noted in `failed`."""
+    runs = 0
+    for number in range(most):
+        try:
+            result, objection = attempt(number)
+        except Setback as setback:
+            failed.setbacks.append(str(setback))
+            runs += isinstance(setback, LateSetback)
+        else:
+            if not objection:
+                return result
+            failed.rejected.append((result, objection))
+            runs += 1
+        if runs == RUNS:
+            break
+    return None
 
 
 def best_rejected(failures: list[Failures]) -> Recovery | None:

@@ -22,6 +22,7 @@ from headwise.arrays import Array
 FLOAT_DIGITS = 17  # up to this many, float64 holds a result
 MAX_DIGITS = 10_000
 GUARD = 64  # bits, so that our rounding is far below the answers'
+NOT_FINITE = 2**62  # in the place of an exponent
 
 middle = np.frompyfunc(arb.mid, 1, 1)
 
@@ -81,6 +82,35 @@ def _mpf(x: arb) -> Any:
 def digits_held(array: Array) -> int:
     """The digits in the longest of these balls."""
     return int(prec_to_dps(max((x.bits() for x in array.flat), default=0) + 1))
+
+
+def difference(a: Array, b: Array) -> Array:
+    """a − b, keeping every digit if either holds long numbers."""
+    if object not in (a.dtype, b.dtype):
+        with np.errstate(all="ignore"):
+            return np.asarray(a - b)
+    a, b = balls(a), balls(b)
+    with working(max(digits_held(a), digits_held(b))):
+        return np.asarray(a - b)
+
+
+def to_binary(array: Array) -> tuple[Array, Array]:
+    """The balls' midpoints as integer mantissas, their bytes on a new axis, and powers of two."""
+    pairs = [x.mid().man_exp() if x.is_finite() else (0, NOT_FINITE) for x in array.flat]
+    mantissas = [int(mantissa) for mantissa, _ in pairs]
+    width = max(map(int.bit_length, mantissas), default=0) // 8 + 1
+    packed = b"".join(mantissa.to_bytes(width, "little", signed=True) for mantissa in mantissas)
+    exponents = np.array([int(exponent) for _, exponent in pairs], "<i8").reshape(array.shape)
+    return np.frombuffer(packed, np.uint8).reshape(*array.shape, width), exponents
+
+
+def from_binary(mantissas: Array, exponents: Array) -> Array:
+    rows = map(bytes, mantissas.reshape(exponents.size, mantissas.shape[-1]))
+    numbers = [
+        arb("nan" if power == NOT_FINITE else (int.from_bytes(row, "little", signed=True), power))
+        for row, power in zip(rows, exponents.ravel().tolist(), strict=True)
+    ]
+    return objects(numbers).reshape(exponents.shape)
 
 
 def log10(x: arb) -> float:

@@ -1,14 +1,15 @@
-"""Probe, choose a method, learn, check, and retry."""
+"""Choose a method, learn, check, and retry."""
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from headwise.arguments import Claims
 from headwise.checking.check import check, check_within
-from headwise.errors import LateSetback, OracleError, RecoveryError, Setback
-from headwise.failures import Failures, best_rejected, no_model
+from headwise.errors import OracleError, RecoveryError, Setback
+from headwise.failures import Checked, Failures, best_rejected, no_model, retry
 from headwise.learners.attempt import Attempt
 from headwise.learners.fit import Fit, Fitter
 from headwise.learners.interpolation import AMPLE, Interpolation, Interpolator
@@ -24,8 +25,6 @@ from headwise.run import Method, Run
 
 Learner = Isolator | Interpolator | Fitter
 
-RUNS = 3  # attempts that may go all the way and then fail
-
 
 def search(run: Run, findings: Findings) -> Recovery:
     """Try each suitable method until a model passes the check."""
@@ -39,7 +38,7 @@ def search(run: Run, findings: Findings) -> Recovery:
                 failed.setbacks.append(str(setback))
                 continue
             failed.advice = learner.advice
-            if result := _attempts(learner, run, failed):
+            if result := retry(partial(_attempt, learner, run), learner.attempts, failed):
                 _require_sequences(result, run.gateway, run.claims)
                 return as_claimed(result, run.claims)
         raise no_model(failures, run.gateway.queries)
@@ -48,7 +47,7 @@ def search(run: Run, findings: Findings) -> Recovery:
         raise
 
 
-def verified(layer: Layer, run: Run, findings: Findings) -> tuple[Recovery, str | None]:
+def verified(layer: Layer, run: Run, findings: Findings) -> Checked:
     """The check on a model from elsewhere, and its objection if it has one."""
     if not run.gateway.bounds.limited:
         with suppress(Setback):  # the oracle overflows on large tokens
@@ -73,29 +72,12 @@ def _learner(method: Method, run: Run, findings: Findings) -> Learner:
     return Fitter(*arguments) if isinstance(method, Fit) else Isolator(*arguments, run.polish)
 
 
-def _attempts(learner: Learner, run: Run, failed: Failures) -> Recovery | None:
-    runs = 0
-    for number in range(learner.attempts):
-        if runs == RUNS:
-            break
-        run.gateway.stage = "learn"
-        try:
-            attempt = learner.attempt(number)
-            result, objection = _checked(attempt, learner.method, run, learner.findings)
-        except Setback as setback:
-            failed.setbacks.append(str(setback))
-            runs += isinstance(setback, LateSetback)
-            continue
-        if not objection:
-            return result
-        failed.rejected.append((result, objection))
-        runs += 1
-    return None
+def _attempt(learner: Learner, run: Run, number: int) -> Checked:
+    run.gateway.stage = "learn"
+    return _checked(learner.attempt(number), learner.method, run, learner.findings)
 
 
-def _checked(
-    attempt: Attempt, method: Method | None, run: Run, findings: Findings
-) -> tuple[Recovery, str | None]:
+def _checked(attempt: Attempt, method: Method | None, run: Run, findings: Findings) -> Checked:
     run.gateway.stage = "check"
     layer = canonical(attempt.layer)
     findings = findings.limited_to(layer.digits or FLOAT_DIGITS)

@@ -84,10 +84,7 @@ def check_within(
         X = draw(LIMITED, min(n, gateway.max_length or n))
         fresh = sample(X, gateway.ask(X, extreme=True))
         error = max(error, relative(norm(fresh.residual), norm(fresh.answers)))
-    # The learner's figures hold only if nothing but noise is left, at other lengths too.
-    return verdict(
-        error, spread * max(1, error / (NOISE_SLACK * findings.noise)), findings.noise, tol
-    )
+    return fitted_verdict(error, spread, findings.noise, tol)
 
 
 def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
@@ -128,6 +125,11 @@ def judge(
     error = float(np.max([*map(group_error, np.unique(labels)), min(EPSILON, findings.noise)]))
     spread = uncertainty(layer, samples, findings, follow_up, rng, fitted)
     return verdict(error, spread, findings.noise, tol)
+
+
+def fitted_verdict(error: float, spread: Array, noise: float, tol: float | None) -> Verdict:
+    """A fit's own figures hold only if nothing but noise is left, at other lengths too."""
+    return verdict(error, spread * max(1, error / (NOISE_SLACK * noise)), noise, tol)
 
 
 def verdict(error: float, spread: Array, noise: float, tol: float | None) -> Verdict:

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from headwise.arrays import Array, norm, relative
-from headwise.checking.check import LENGTHS, NOISE_SLACK, Verdict, verdict
+from headwise.checking.check import LENGTHS, Verdict, fitted_verdict
 from headwise.models.layer import Layer
 from headwise.oracle.gateway import Gateway
 from headwise.oracle.labels import LabelFindings, straddle
@@ -31,5 +31,4 @@ def check_labels(
         typical = np.concatenate([-layer(wide.below), layer(wide.above)])
         missed = np.concatenate([layer(near.below), layer(near.above), typical.clip(max=0)])
         error = max(error, relative(norm(missed), norm(typical)) if typical.any() else np.inf)
-    widened = spread * max(1, error / (NOISE_SLACK * findings.noise))
-    return verdict(error, widened, findings.noise, tol)
+    return fitted_verdict(error, spread, findings.noise, tol)

@@ -51,5 +51,4 @@ def check_network(
     moved = [
         norm(a.v.dense() - b.v.dense()) / b.v.norm for a, b in zip(values, odd.heads, strict=True)
     ]
-    spread = spread + moved
-    return verdict(error, np.maximum(spread, EPSILON), findings.noise, tol)
+    return verdict(error, spread + moved, findings.noise, tol)

@@ -53,11 +53,7 @@ def uncertainty(
             _ordinary(head, rounded.heads[h].v, samples, weights), min(EPSILON, findings.noise)
         )
         if head.strength and estimate < 1:
-            # Far enough out to part the heads, but not so far that the error saturates a score.
-            aims = aimer.aim(h, min(300 / closest, 0.1 / estimate, FARTHEST))
-            if aims is None:  # keys can be far nearer in direction than in size
-                aims = aimer.aim(h, min(3e4 / closest, 0.3 / estimate, FARTHEST))
-            if follow_up is not None and aims is not None:
+            if follow_up and (aims := _aims(aimer, h, closest, estimate)) is not None:
                 # Near twins can still trade the size of their scores, which moves no boundary.
                 estimate = max(estimate / closest, _aimed(head, aims, follow_up))
             elif fitted is not None:
@@ -68,6 +64,14 @@ def uncertainty(
                 estimate *= max(hidden()[h], max(closest, 1e-100) ** -3)
         result.append(SAFETY * estimate)
     return np.array(result)
+
+
+def _aims(aimer: Aimer, h: int, closest: float, estimate: float) -> Array | None:
+    # Far enough out to part the heads, but not so far that the error saturates a score.
+    aims = aimer.aim(h, min(300 / closest, 0.1 / estimate, FARTHEST))
+    if aims is None:  # keys can be far nearer in direction than in size
+        return aimer.aim(h, min(3e4 / closest, 0.3 / estimate, FARTHEST))
+    return aims
 
 
 def _closest(layer: Layer) -> list[float]:

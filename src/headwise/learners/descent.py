@@ -10,7 +10,7 @@ from scipy.linalg.lapack import dposv
 
 from headwise.arrays import Array, lengths, norm, relative, svd, unit
 from headwise.learners.tangent import Tangent
-from headwise.models.layer import Layer, Matrix
+from headwise.models.layer import Head, Layer, Matrix
 
 Solver = Callable[[float], tuple[Array, float]]  # damping to a step, and the share of χ² it removes
 
@@ -36,9 +36,8 @@ class Data:
         """The weighted Jacobian with columns of length one, and their lengths before."""
         J, units = tangent.jacobian(self.X, self.weights, dtype)
         sizes = lengths(J)
-        sizes[sizes**2 <= np.finfo(J.dtype).tiny] = (
-            np.inf
-        )  # a coordinate that moves no answer stays where it is
+        # A coordinate that moves no answer stays where it is.
+        sizes[sizes**2 <= np.finfo(J.dtype).tiny] = np.inf
         J /= sizes[:, None]
         return J.T, sizes * units
 
@@ -77,11 +76,15 @@ def _with_best_values(layer: Layer, data: Data) -> tuple[Layer, Array]:
     sizes = lengths(design.T).clip(min=1e-150)
     design /= sizes
     change = _damped(design.T @ design, LEAST, design.T @ residual)
-    values, d = values + change / sizes[:, None], layer.dim
-    heads = (replace(h, v=Matrix(values[i * d : (i + 1) * d])) for i, h in enumerate(layer.heads))
-    return Layer(tuple(heads), values[-d - 1 : -1], values[-1]), np.ravel(
-        residual - design @ change
-    )
+    best = with_values(layer.heads, values + change / sizes[:, None])
+    return best, np.ravel(residual - design @ change)
+
+
+def with_values(heads: tuple[Head, ...], stacked: Array) -> Layer:
+    """From the rows of each head's values, then of the skip, and then the offset."""
+    *values, skip = np.split(stacked[:-1], len(heads) + 1)
+    found = (replace(head, v=Matrix(v)) for head, v in zip(heads, values, strict=True))
+    return Layer(tuple(found), skip, stacked[-1])
 
 
 def _by_gram(J: Array, residual: Array) -> Solver:

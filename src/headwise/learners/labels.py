@@ -35,9 +35,8 @@ def learn_from_labels(
             layer = search(
                 layer, lambda wanted: points.fine(wanted // 2), findings.scale, False, rng
             )
-            exact = points.fine(0)
-    layer = pruned(settled(layer, exact), exact, floor=0)
-    return _normalised(with_uncertainty(layer, exact, rng))
+            layer = settled(layer, exact := points.fine(0))
+    return _normalised(with_uncertainty(pruned(layer, exact, floor=0), exact, rng))
 
 
 class _Points:

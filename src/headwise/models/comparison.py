@@ -86,9 +86,10 @@ def equivalent(a: Model, b: Model, tol: float = 1e-9) -> bool:
     error counts in proportion to its share of the output. Transformers are compared by their
     outputs, at every unit's kink and elsewhere, since many networks give one function.
     """
-    x, y = (canonical(layer, tolerance(tol)) for layer in _layers(a, b))
+    layers, tol = _layers(a, b), tolerance(tol)
     if isinstance(a, Transformer) and isinstance(b, Transformer):
         return largest_gap(unwrap_network(a), unwrap_network(b)) <= tol
+    x, y = (canonical(layer, tol) for layer in layers)
     if len(x.heads) != len(y.heads):
         return False
     size = max((head.v.norm for head in x.heads + y.heads), default=0)

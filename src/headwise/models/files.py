@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flint import arb
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
@@ -18,7 +17,7 @@ from headwise.arguments import whole_digits
 from headwise.arrays import Array
 from headwise.errors import FormatError
 from headwise.models.layer import Head, Layer, Matrix
-from headwise.precision import balls, mpfs, objects
+from headwise.precision import balls, from_binary, mpfs, to_binary
 
 ATTENTION, TRANSFORMER = "headwise.attention", "headwise.transformer"
 VERSIONS = {ATTENTION: 2, TRANSFORMER: 1}  # 2 adds long numbers; float64 is still written as 1
@@ -118,26 +117,17 @@ def _checksum(about: str, tensors: dict[str, Array]) -> str:
 
 
 def _split(tensors: dict[str, Array]) -> dict[str, Array]:
-    """Each long number as the bytes of an integer mantissa, and a power of two."""
     result = {}
     for name, array in tensors.items():
-        pairs = [tuple(map(int, x.man_exp())) for x in balls(array).flat]
-        width = max(mantissa.bit_length() for mantissa, _ in pairs) // 8 + 1
-        packed = b"".join(mantissa.to_bytes(width, "little", signed=True) for mantissa, _ in pairs)
-        result[f"{name}.mantissa"] = np.frombuffer(packed, np.uint8).reshape(*array.shape, width)
-        result[f"{name}.exponent"] = np.array([e for _, e in pairs], "<i8").reshape(array.shape)
+        result[f"{name}.mantissa"], result[f"{name}.exponent"] = to_binary(balls(array))
     return result
 
 
 def _join(tensors: dict[str, Array]) -> dict[str, Array]:
-    result = {}
-    for name in {key.rpartition(".")[0] for key in tensors}:
-        packed, exponents = tensors[f"{name}.mantissa"], tensors[f"{name}.exponent"]
-        rows = packed.reshape(exponents.size, -1)
-        mantissas = (int.from_bytes(row.tobytes(), "little", signed=True) for row in rows)
-        numbers = [arb(pair) for pair in zip(mantissas, exponents.ravel().tolist(), strict=True)]
-        result[name] = mpfs(objects(numbers)).reshape(exponents.shape)
-    return result
+    return {
+        name: mpfs(from_binary(tensors[f"{name}.mantissa"], tensors[f"{name}.exponent"]))
+        for name in {key.rpartition(".")[0] for key in tensors}
+    }
 
 
 def _assemble(about: dict[str, Any], tensors: dict[str, Array], network: bool) -> Stored:

@@ -31,11 +31,15 @@ class Matrix:
         return Matrix(*(factor.T for factor in reversed(self.factors)))
 
     @cached_property
+    def rounded(self) -> Matrix:
+        return Matrix(*map(floats, self.factors))
+
+    @cached_property
     def norm(self) -> float:
-        return norm(self._core())
+        return norm(self.rounded._core())
 
     def singular_values(self) -> Array:
-        return np.linalg.svd(floats(self._core()), compute_uv=False)
+        return np.linalg.svd(self.rounded._core(), compute_uv=False)
 
     def dense(self) -> Array:
         return reduce(np.matmul, self.factors)
@@ -112,10 +116,7 @@ class Layer:
         """In float64, which all but comparing and storing needs."""
         if self.digits is None:
             return self
-        heads = tuple(
-            Head(Matrix(floats(h.W.dense())), floats(h.bias), Matrix(floats(h.v.dense())))
-            for h in self.heads
-        )
+        heads = tuple(Head(h.W.rounded, floats(h.bias), h.v.rounded) for h in self.heads)
         return Layer(heads, floats(self.skip), floats(self.offset))
 
     def projected(self, readout: Array) -> Layer:

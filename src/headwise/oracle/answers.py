@@ -47,7 +47,7 @@ def read_answers(returned: object, shape: tuple[int, ...], outputs: int | None) 
     )
 
 
-def read_labels(returned: object, shape: tuple[int, ...], outputs: int | None) -> Array:
+def read_labels(returned: object, shape: tuple[int, ...]) -> Array:
     """Like `read_answers`, for one boolean, or 0 or 1, a sequence."""
     with suppress(TypeError, ValueError):
         if (array := np.asarray(from_tensors(returned))).dtype == bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headwise.arrays import Array, lengths
+from headwise.arrays import Array, floats, lengths
 from headwise.errors import OracleError
 from headwise.oracle.answers import read_answers, read_labels
 
@@ -29,7 +29,15 @@ class Caller:
             raise OracleError(
                 f"On an input of shape {X.shape} the oracle raised {error!r}. {_hint(X, outputs)}"
             ) from error
-        return (read_labels if self.labels else read_answers)(returned, X.shape, outputs)
+        return (
+            read_labels(returned, X.shape)
+            if self.labels
+            else read_answers(returned, X.shape, outputs)
+        )
+
+
+def not_finite(answers: Array) -> Array:
+    return np.asarray(~np.isfinite(floats(answers)).all(axis=1))
 
 
 def require_finite(X: Array, bad: Array) -> None:

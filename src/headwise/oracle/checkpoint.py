@@ -154,10 +154,8 @@ class Checkpoint:
                 raise self._damaged(f"batch {len(parts) + 1} does not match its checksum")
             parts.append(np.frombuffer(row[1], "S16"))
         keys = np.concatenate([np.empty(0, "S16"), *parts])
-        self._order, self._starts = (
-            np.argsort(keys, kind="stable"),
-            np.cumsum([0, *map(len, parts)]),
-        )
+        self._order = np.argsort(keys, kind="stable")
+        self._starts = np.cumsum([0, *map(len, parts)])
         self._keys, self._used = keys[self._order], np.zeros(len(keys), np.int32)
 
     def _read_batch(self, number: int) -> Array:

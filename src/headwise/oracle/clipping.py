@@ -22,11 +22,10 @@ def _limit(gateway: Gateway, signs: Array) -> float:
         return gateway.ask_unchecked(X).reshape(len(sizes), -1)
 
     zero, far, farther = answers(0, LADDER[-1], 2 * LADDER[-1])
-    if not np.isfinite([zero, far, farther]).all() or norm(farther - far) >= SHARP * norm(
-        far - zero
-    ):
+    if not np.isfinite([zero, far, farther]).all():
         return np.inf
-    level = far - zero
+    if norm(farther - far) >= SHARP * norm(level := far - zero):
+        return np.inf
     shares = (answers(*LADDER) - zero) @ level / (level @ level)
     if not len(rising := np.flatnonzero((shares > 0.1) & (shares < 0.7))):
         return np.inf

@@ -11,7 +11,7 @@ from headwise.arrays import Array, floats, lengths
 from headwise.errors import BudgetExceeded, OracleError, RecoveryError, Setback
 from headwise.oracle import jobs, witnesses
 from headwise.oracle.bounds import Bounds
-from headwise.oracle.calls import Caller, Oracle, require_finite
+from headwise.oracle.calls import Caller, Oracle, not_finite, require_finite
 from headwise.oracle.checkpoint import Checkpoint, keys_of
 from headwise.oracle.packing import unpack
 from headwise.oracle.workers import Workers, freeze, thaw
@@ -147,7 +147,7 @@ class Gateway:
 
     def _finite(self, X: Array, extreme: bool, copy: bool = True) -> Array:
         answers = self._answers(X.copy() if copy else X)
-        if (bad := _not_finite(answers)).any() and extreme:
+        if (bad := not_finite(answers)).any() and extreme:
             size = lengths(X[bad]).max(axis=1).min()
             raise Setback(f"the oracle gives NaN or infinity on tokens of norm {size:.0e}")
         require_finite(X, bad)
@@ -164,12 +164,12 @@ class Gateway:
         self._afford(len(X))
         if not self._store:
             return _joined(list(self._fresh(X)))
-        name, self._witness = self._witness, None
+        if not (name := self._witness):
+            return self._through(self._store, X)
         count = min(witnesses.LABEL_ROWS if self.caller.labels else witnesses.ROWS, len(X))
-        kept = X[some := np.arange(count) * len(X) // count]
+        kept, self._witness = X[some := np.arange(count) * len(X) // count], None
         answers = self._through(self._store, X)
-        if name:
-            witnesses.pin(self._store, name, kept, answers[some])
+        witnesses.pin(self._store, name, kept, answers[some])
         return answers
 
     def _through(self, store: Checkpoint, X: Array) -> Array:
@@ -183,7 +183,7 @@ class Gateway:
         for answers in self._fresh(X[missing] if found else X):
             rows, missing = np.split(missing, [len(answers)])
             # NaN may be a passing fault, which must not be replayed for ever.
-            if (good := ~_not_finite(answers)).any():
+            if (good := ~not_finite(answers)).any():
                 store.add(keys[rows[good]], answers if good.all() else answers[good])
             found.append((rows, answers))
         order, parts = zip(*found, strict=True)
@@ -233,10 +233,6 @@ class Gateway:
         self.tokens += X.shape[0] * X.shape[1]
         self.largest_norm = max(self.largest_norm, longest)
         return X
-
-
-def _not_finite(answers: Array) -> Array:
-    return np.asarray(~np.isfinite(floats(answers)).all(axis=1))
 
 
 def _joined(parts: list[Array]) -> Array:

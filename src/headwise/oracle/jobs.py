@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from headwise.arrays import Array, floats
-from headwise.oracle.calls import Caller, require_finite
+from headwise.arrays import Array
+from headwise.oracle.calls import Caller, not_finite, require_finite
 from headwise.oracle.packing import pack
 from headwise.oracle.workers import freeze, thaw
 from headwise.precision import balls
@@ -36,7 +36,7 @@ def ask_and_digest(caller: Caller, frozen: bytes, batch_size: int | None) -> byt
     def ask(X: Array) -> Array:
         size = batch_size or len(X)
         answers = np.vstack([caller(X[i : i + size].copy(), 1) for i in range(0, len(X), size)])
-        require_finite(X, ~np.isfinite(floats(answers[:, 0])))
+        require_finite(X, not_finite(answers))
         return answers[:, 0] if answers.dtype == object else balls(answers[:, 0])
 
     job = thaw(frozen)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headwise.arrays import Array, floats, rms
+from headwise.arrays import Array, rms
 from headwise.errors import OracleError, RecoveryError
 from headwise.oracle.gateway import Gateway
-from headwise.precision import balls, digits_held, working
+from headwise.precision import difference
 
 RAYS = 8
 STEPS = (2.0**-20, 2.0**-10, 2.0**-5)  # along a ray: two that show noise, one that shows a curve
@@ -15,14 +15,8 @@ STEPS = (2.0**-20, 2.0**-10, 2.0**-5)  # along a ray: two that show noise, one t
 
 def odd_part(ask: Callable[[Array], Array], X: Array) -> Array:
     """T(X) − T(−X)."""
-    negated = -X
-    both = ask(X), ask(negated)
-    if all(answers.dtype != object for answers in both):
-        with np.errstate(all="ignore"):
-            return np.asarray(both[0] - both[1])
-    plus, minus = map(balls, both)
-    with working(max(digits_held(plus), digits_held(minus))):
-        return np.asarray(plus - minus)
+    negated = -X  # before the oracle can write to X
+    return difference(ask(X), ask(negated))
 
 
 def require_homogeneous(gateway: Gateway, rng: np.random.Generator) -> None:
@@ -51,7 +45,7 @@ def require_homogeneous(gateway: Gateway, rng: np.random.Generator) -> None:
             "activation such as GELU is outside the model."
         )
     pair = np.concatenate([x, 0 * x], axis=1)
-    if rms(floats(gateway.ask(2 * pair) - 2 * gateway.ask(pair))) > limit:
+    if rms(gateway.ask(2 * pair) - 2 * gateway.ask(pair)) > limit:
         raise RecoveryError(
             "The attention has a query bias or position encodings: a last token of zero does not "
             "attend uniformly. T(X) − T(−X) is then not attention. Build it with `bias=False`."

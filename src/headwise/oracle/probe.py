@@ -104,11 +104,8 @@ def _grain(gateway: Gateway, spread: float, offset: Array, rng: np.random.Genera
     """The offset's own rounding, where so little varies beside it that this can matter."""
     if spread > SINGLE * 1e3 * norm(offset):
         return 0.0
-    return (
-        4
-        * norm(offset)
-        * float(np.clip(_loud(gateway, LARGE, norm(offset), rng)[1], EPSILON, SINGLE))
-    )
+    precision = _loud(gateway, LARGE, norm(offset), rng)[1]
+    return 4 * norm(offset) * float(np.clip(precision, EPSILON, SINGLE))
 
 
 def _loud(
@@ -166,9 +163,8 @@ def _bend(
     """How far answers to single tokens are from linear, and how far they vary."""
     coordinates = rng.standard_normal((SAMPLES, 2))
     tokens = scale * (coordinates @ rng.standard_normal((2, gateway.dim)))[:, None] / np.sqrt(2)
-    answers = (gateway.ask_unchecked if may_overflow else gateway.ask)(
-        gateway.bounds.shrink(tokens)
-    )
+    ask = gateway.ask_unchecked if may_overflow else gateway.ask
+    answers = ask(gateway.bounds.shrink(tokens))
     if not np.isfinite(answers).all():
         return np.inf, 1.0
     design = np.column_stack([np.ones(SAMPLES), coordinates])
@@ -201,11 +197,9 @@ def _roughness(gateway: Gateway, X: Array, defect: float, rng: np.random.Generat
     t = rng.uniform(-1, 1, 7)
     extent = min(np.sqrt(defect), 0.05)  # many steps of any rounding as large as the defect
     lines = X[:, None] + extent * t[:, None, None] * np.roll(X, 1, axis=0)[:, None]
-    answers = gateway.ask(gateway.bounds.shrink(lines.reshape(-1, *X.shape[1:]))).reshape(
-        len(X), len(t), -1
-    )
+    answers = gateway.ask(gateway.bounds.shrink(np.concatenate(lines)))
     # One line may cross the place where a sharp head changes its mind.
-    return sorted(_misfit(np.vander(t, 4), line) for line in answers)[-2]
+    return sorted(_misfit(np.vander(t, 4), line) for line in np.split(answers, len(X)))[-2]
 
 
 def _misfit(design: Array, answers: Array) -> float:

@@ -7,9 +7,10 @@ import numpy as np
 
 from headwise.arrays import Array, floats, norms, rms
 from headwise.errors import CheckpointError
+from headwise.oracle.calls import not_finite
 from headwise.oracle.checkpoint import Checkpoint
 from headwise.oracle.packing import pack, unpack
-from headwise.precision import balls, digits_held, working
+from headwise.precision import difference
 
 ROWS, LABEL_ROWS = 8, 16
 OUTLIERS = 2  # answers that may fall on the other side of a rounding step, or of a sharp head
@@ -18,7 +19,7 @@ UNMEASURED = 0.1  # answers that differ by more than this are no noise that the 
 
 
 def pin(store: Checkpoint, name: str, X: Array, answers: Array) -> None:
-    if np.isfinite(floats(answers)).all():
+    if not not_finite(answers).any():
         witness = {"X": X.tolist(), "outputs": answers.shape[1], "answers": pack(answers).hex()}
         store.note(f"witness {name}", witness)
 
@@ -48,13 +49,7 @@ def _gaps(
     then, now = unpack(bytes.fromhex(witness["answers"]), (len(X), witness["outputs"])), ask(X)
     if then.shape != now.shape:
         raise _another(store, f"it gave {then.shape[1]} outputs, and this one {now.shape[1]}")
-    if object in (then.dtype, now.dtype):
-        then, now = balls(then), balls(now)
-        with working(max(digits_held(then), digits_held(now))):
-            moved = floats(balls(now - then))
-    else:
-        moved = now - then
-    return np.sort(norms(moved)), rms(floats(then))
+    return np.sort(norms(floats(difference(now, then)))), rms(floats(then))
 
 
 def _another(store: Checkpoint, how: str) -> CheckpointError:

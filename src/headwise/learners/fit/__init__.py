@@ -33,13 +33,12 @@ class Fitter:
     def __init__(
         self, gateway: Gateway, findings: Findings, claims: Claims, rng: np.random.Generator
     ) -> None:
-        self.gateway, self.claims, self.rng = gateway, claims, rng
+        self.gateway, self.rng = gateway, rng
         self.findings, self.outputs = findings.limited_to(FLOAT_DIGITS), len(findings.offset)
         if reason := too_large(gateway.dim, self.outputs, claims.heads):
             raise Setback(reason)
-        self.bounds = replace(
-            gateway.bounds, entry=min(gateway.bounds.entry, self._largest_entry())
-        )
+        entry = min(gateway.bounds.entry, self._largest_entry())
+        self.bounds = replace(gateway.bounds, entry=entry)
         if gateway.bounds.limited:
             self.advice += " On tokens within a low limit, the heads may barely differ."
         # Rounds of growth are retries enough, but for the narrow valleys of exact, tiny layers.

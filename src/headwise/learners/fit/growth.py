@@ -1,11 +1,9 @@
 """Finding the heads by growing and pruning. Spare heads open ways out of local minima."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from headwise.arrays import Array, norm
-from headwise.learners.descent import SMALL, Data, descend
+from headwise.learners.descent import SMALL, Data, descend, with_values
 from headwise.learners.tangent import parameter_count
 from headwise.models.layer import Head, Layer, Matrix
 
@@ -24,7 +22,7 @@ def grown(layer: Layer, data: Data, count: int, scale: float, rng: np.random.Gen
         # Two tokens cannot tell a head from its negative, so three often settle on the wrong one.
         options += [(f * h.W.dense(), f * h.bias) for h in layer.heads for f in KIN]
         heads = [Head(Matrix(W), bias, Matrix(np.zeros((d, k)))) for W, bias in options]
-        layer = _best([(*layer.heads, head) for head in heads], layer, data)
+        layer = _best([(*layer.heads, head) for head in heads], data)
     return descend(layer, data, 1e-2, _steps(layer), 0.99)
 
 
@@ -32,7 +30,7 @@ def pruned(layer: Layer, data: Data, floor: float) -> Layer:
     """The fit without the heads that do not earn their place. A misfit of `floor` is perfect."""
     while layer.heads:
         fewer = [layer.heads[:h] + layer.heads[h + 1 :] for h in range(len(layer.heads))]
-        trial = descend(_best(fewer, layer, data), data, 1e-4, _steps(layer) // 3, 0.99)
+        trial = descend(_best(fewer, data), data, 1e-4, _steps(layer) // 3, 0.99)
         if data.misfit(trial) > floor and better(layer, trial, data):
             break
         layer = trial
@@ -51,9 +49,9 @@ def _steps(layer: Layer) -> int:
     return STEPS * (4 if parameter_count(layer) <= SMALL else 1)
 
 
-def _best(choices: list[tuple[Head, ...]], layer: Layer, data: Data) -> Layer:
+def _best(choices: list[tuple[Head, ...]], data: Data) -> Layer:
     """The best choice of heads, each with the values, skip and offset that suit it."""
-    d, target = layer.dim, data.weights * data.answers
+    target = data.weights * data.answers
     means = {head: data.weights * head.mean_token(data.X) for head in set().union(*choices)}
     linear = data.weights * np.column_stack([data.X[:, -1], np.ones(len(data.X))])
 
@@ -66,8 +64,4 @@ def _best(choices: list[tuple[Head, ...]], layer: Layer, data: Data) -> Layer:
 
     fits = [fitted(heads) for heads in choices]
     choice = int(np.argmin([misfit for misfit, _ in fits]))
-    values = fits[choice][1]
-    heads = (
-        replace(h, v=Matrix(values[i * d : (i + 1) * d])) for i, h in enumerate(choices[choice])
-    )
-    return Layer(tuple(heads), values[-d - 1 : -1], values[-1])
+    return with_values(choices[choice], fits[choice][1])

@@ -189,20 +189,13 @@ class _Path:
         return len(self.signs) > len(before[1])
 
     def explains(self, a: Region, b: Region) -> bool:
-        inside = (self.t > a.t) & (self.t < b.t)
-        past_a, short_of_b = (
-            self._departs(x, self.z[inside], self.answers[inside]) for x in (a, b)
-        )
+        _, past_a, short_of_b = self._departures(a, b)
         return not (past_a & short_of_b).any()
 
     def between(self, a: Region, b: Region) -> tuple[float, float]:
         """A place just past the first unknown kink and short of the last, and the room there."""
         for _ in range(12):
-            inside = (self.t > a.t) & (self.t < b.t)
-            t = np.concatenate([[a.t], self.t[inside], [b.t]])
-            past_a, short_of_b = (
-                self._departs(x, self.z[inside], self.answers[inside]) for x in (a, b)
-            )
+            t, past_a, short_of_b = self._departures(a, b)
             if (past_a & short_of_b).any():
                 i = 1 + int((past_a & short_of_b).argmax())
                 room = 0.3 * min(t[i + 1] - t[i], np.pi / GRID)
@@ -210,6 +203,13 @@ class _Path:
             i = 1 + int(np.append(past_a, True).argmax())
             self.sample(np.linspace(t[i - 1], t[i], 9)[1:-1])
         raise _Crowded(CROWDED)
+
+    def _departures(self, a: Region, b: Region) -> tuple[Array, Array, Array]:
+        """The places from a to b, and which of those inside a, and then b, does not explain."""
+        inside = (self.t > a.t) & (self.t < b.t)
+        z, answers = self.z[inside], self.answers[inside]
+        t = np.concatenate([[a.t], self.t[inside], [b.t]])
+        return t, self._departs(a, z, answers), self._departs(b, z, answers)
 
     def _departs(self, region: Region, z: Array, answers: Array) -> Array:
         """Which answers the region's gradient and the known units do not explain."""
