@@ -122,3 +122,7 @@ def test_functions_that_the_probe_knows_from_attention(function, message):
 )
 def test_functions_that_only_resemble_attention(function):
     refused(function, RecoveryError, "No model", within=100_000)
+
+
+def test_rounding_that_hides_every_ordinary_output():
+    refused(lambda X: (1e-9 * target(X)).round(decimals=3), RecoveryError, "Rounding far coarser")

@@ -5,6 +5,7 @@ from reference import Counted, assert_promises, multihead, oracle, weights
 
 from headwise import (
     Attention,
+    BudgetExceeded,
     Fit,
     Isolation,
     RecoveryError,
@@ -124,3 +125,13 @@ def test_a_large_layer_is_refused_at_once(options):
 def test_bad_limits(bad):
     with pytest.raises(ValueError, match="max_norm"):
         recover(Attention.random(3, 2), **bad)
+
+
+@pytest.mark.parametrize("max_norm", [None, 4])
+@pytest.mark.parametrize("seed", range(6))
+def test_coarse_rounding_is_not_taken_for_another_function(seed, max_norm):
+    target = oracle(weights(4, 2, seed))
+    with pytest.raises(BudgetExceeded, match="learn stage"):
+        recover(
+            lambda X: target(X).round(decimals=1), 4, max_norm=max_norm, max_queries=330, rng=seed
+        )

@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
 import numpy as np
+import promises
 import pytest
 import torch
+from harness import plain_attention, random_weights
 from kinds import KINDS, hard_layer
 from reference import MINILM, assert_promises, multihead, oracle, weights
 
@@ -110,3 +114,24 @@ def test_an_unlucky_circle_costs_no_accuracy(monkeypatch):
     monkeypatch.setattr(isolation, "find_jumps", unlucky)
     parts = weights(60, 2, 0)
     assert worst(recover(oracle(parts, torch.float32), 60, rng=0), Attention(**parts)) < 1e-4
+
+
+def test_heads_with_parallel_values_merge_at_their_weighted_mean():
+    apart, merged = Attention([[[1.0]], [[1.001]]], [[-1], [1.5]]), Attention([[[1.003]]], [[0.5]])
+    assert output_error(SimpleNamespace(model=merged), apart) < 1e-5
+    found = compare(merged, apart)
+    assert found.matched[0].error < 1e-12
+    assert found.unmatched[0].effect < 1e-5
+    assert compare(Attention([[[1.01]]], [[0.5]]), apart).matched[0].error > 5e-3
+
+
+@pytest.mark.parametrize("offset", [0, 1.5])
+def test_a_constant_in_float32_has_no_heads(offset):
+    W, v = random_weights(4, 2, np.random.default_rng(0))
+    model = recover(plain_attention(W, 0 * v, "float32", offset=offset), 4, rng=0).model
+    assert (model.heads, model.offset) == (0, offset)
+
+
+@pytest.mark.parametrize("seed", [353, 609, 703])
+def test_mixed_runs_with_twins_or_a_saturated_head(seed):
+    assert not promises.trial(seed)[1]

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import qr, solve_triangular
 from scipy.linalg.lapack import dposv
 
-from headwise.arrays import EPSILON, Array, lengths, norm, relative
+from headwise.arrays import EPSILON, Array, lengths, norm, relative, rms
 from headwise.learners.attempt import Attempt
 from headwise.learners.descent import Data
 from headwise.learners.tangent import Tangent
@@ -14,6 +14,7 @@ from headwise.models.layer import Layer, Matrix
 
 SAFETY = 2  # for errors that lie mostly along one direction, and for noise that is not random
 SOUND = 1e5  # up to this growth, the normal equations keep some digits
+UNFIXED = 1e100  # the error in a coordinate that moves no answer, far past any weight
 DRAWS = 24  # of the error that the noise could cause
 
 
@@ -23,9 +24,11 @@ def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Atte
     J, scales = data.jacobian(tangent)
     # Each residual stands for its own answer's noise, which the weights only estimate.
     noise = data.residual(layer) * np.sqrt(len(J) / max(len(J) - len(scales), 1))
+    # But the fit passes through an answer that alone fixes a coordinate, and leaves it none.
+    noise = np.hypot(noise, rms(noise) / 3)
     shaken = noise[:, None] * rng.choice([-1, 1], (len(J), DRAWS))
     errors = lengths(_least_squares(J, shaken)) / np.sqrt(DRAWS) / scales
-    errors[scales == np.inf] = 1e100
+    errors[scales == np.inf] = UNFIXED
     *scorings, values = tangent.split(errors)
 
     found = {}

@@ -16,6 +16,7 @@ Solver = Callable[[float], tuple[Array, float]]  # damping to a step, and the sh
 
 SMALL = 60  # parameters for which an SVD is cheap. Such layers are the worst conditioned.
 COARSE = 3e-6  # more damping than this hides the rounding of float32, which is twice as fast
+LONGEST = 1e30  # step: a saturated head barely moves the answers, so its weights would run away
 LEAST = 1e-14  # damping, about the rounding in a Gram matrix of unit columns
 
 
@@ -53,7 +54,8 @@ def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) 
         J, scales = data.jacobian(tangent, np.float32 if damping > COARSE else np.float64)
         solve = (_by_svd if len(scales) <= SMALL else _by_gram)(J, now)
         while True:
-            trial, then = _with_best_values(tangent.moved(solve(damping)[0] / scales), data)
+            step = np.clip(solve(damping)[0] / scales, -LONGEST, LONGEST)
+            trial, then = _with_best_values(tangent.moved(step), data)
             if norm(then) < norm(now):
                 break
             damping *= 8

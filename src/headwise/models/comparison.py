@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -10,13 +10,11 @@ from scipy.optimize import linear_sum_assignment
 from headwise.arguments import tolerance
 from headwise.arrays import Array, floats, norm, relative
 from headwise.models.attention import unwrap
-from headwise.models.canonical import canonical, canonical_heads, merge, separation
+from headwise.models.canonical import canonical, canonical_heads, separation
 from headwise.models.layer import Head, Layer
+from headwise.models.mergers import Unmatched, absorb
 from headwise.models.network import largest_gap
-from headwise.models.response import soft_inputs
 from headwise.models.transformer import Model, Transformer, attention_of, unwrap_network
-
-ALIKE = 0.1  # a merger changes the outputs by less than this much of dropping the head
 
 
 @dataclass(frozen=True)
@@ -34,20 +32,6 @@ class Match:
     query_bias: float
     v: float
     error: float
-
-
-@dataclass(frozen=True)
-class Unmatched:
-    """A head that only `model` ("a" or "b") has, and its relative RMS effect on the outputs.
-
-    If the other model has it merged with one more head of this one, `merged_with` is that head.
-    The effect is then the merger's, and that head's match is judged on their summed values.
-    """
-
-    model: str
-    head: int
-    effect: float
-    merged_with: int | None = None
 
 
 @dataclass(frozen=True)
@@ -118,51 +102,11 @@ def compare(a: Model, b: Model, tol: float = 0) -> Comparison:
     rows, columns = linear_sum_assignment(_costs(left.values(), right.values(), cost))
     pairs = [(list(left)[i], list(right)[j]) for i, j in zip(rows, columns, strict=True)]
     unmatched = (
-        *_absorb("a", x, left, {i: right[j] for i, j in pairs}),
-        *_absorb("b", y, right, {j: left[i] for i, j in pairs}),
+        *absorb("a", x, left, {i: right[j] for i, j in pairs}),
+        *absorb("b", y, right, {j: left[i] for i, j in pairs}),
     )
     matched = tuple(_match(i, j, left[i], right[j]) for i, j in sorted(pairs))
     return Comparison(matched, unmatched, *_linear_errors(x, y))
-
-
-def _absorb(
-    name: str, layer: Layer, heads: dict[int, Head], partners: dict[int, Head]
-) -> list[Unmatched]:
-    """The heads that have no partner. Those that a partner stands for too join its match."""
-
-    def rounded(head: Head) -> Head:
-        return replace(layer, heads=(head,)).rounded.heads[0]
-
-    def effect(head: Head, instead: int | None) -> float:
-        seen_by = head if instead is None else rounded(partners[instead])
-        # A lone head too faint for ordinary tokens is still judged on them.
-        spread = min(2.0, head.strength or 1) if instead is None else 2.0
-        X = soft_inputs(seen_by, 256, 3, spread, np.random.default_rng(0))
-        merged = 0 if instead is None else replace(rounded(heads[instead]), v=head.v)(X)
-        return relative(norm(head(X) - merged), norm(layer.rounded(X)))
-
-    lone, guests = [], {index: [heads[index]] for index in partners}
-    for index in sorted(heads.keys() - partners.keys()):
-        effects = {host: effect(rounded(heads[index]), host) for host in [None, *partners]}
-        host = min(effects, key=effects.__getitem__)
-        if host is None or effects[host] > ALIKE * effects[None]:
-            lone.append(Unmatched(name, index, effects[None]))
-        else:
-            lone.append(Unmatched(name, index, effects[host], host))
-            guests[host].append(heads[index])
-    for host, group in guests.items():
-        together = merge(group, layer.digits)
-        wanted = partners[host].v.dense()
-        if _error(together.v.dense(), wanted) < _error(heads[host].v.dense(), wanted):
-            heads[host] = together
-        else:  # they are alike, but the partner does not carry their values
-            lone = [
-                Unmatched(name, x.head, effect(rounded(heads[x.head]), None))
-                if x.merged_with == host
-                else x
-                for x in lone
-            ]
-    return lone
 
 
 def _layers(a: Model, b: Model) -> tuple[Layer, Layer]:

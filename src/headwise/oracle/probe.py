@@ -16,6 +16,7 @@ GROSS = 0.03  # of the outputs' spread: above bfloat16's rounding, below the eff
 BEYOND_NOISE = 100  # noise seen at a few points can be well below its typical size
 RUNGS = 4.0 ** np.arange(-5, 6)  # token sizes that suit weights from 1e-6 to 1e6
 LARGE = 1024  # tokens this many times larger leave absolute noise behind
+LEAP = 1e9  # the most that tokens grow at once, in search of answers that vary
 LOUDEST = 1e18  # squares of larger tokens would overflow in float32
 SINGLE = 2.0**-23  # float32's rounding
 DWARFED = 100  # a spread of fewer rounding steps than this says nothing about the oracle
@@ -81,7 +82,12 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
             raise _minds_order(gateway, X, reordered, size, limit)
 
     loud, precision = _loud(gateway, LARGE * scale, max(floor * LARGE, norm(offset)), rng)
-    if floor:
+    if not size and 0 < precision < np.inf:
+        raise RecoveryError(
+            f"The answers are all the same on ordinary tokens, but vary on those of {loud:.0e}. "
+            "Rounding far coarser than the outputs is the likely cause: keep more decimals."
+        )
+    if floor or precision == np.inf:
         precision = min(precision, relative(floor, size))
     if reordered > 4 * max(floor, grain):  # the softmax is less precise than the rest
         precision = max(precision, relative(reordered, size))
@@ -113,11 +119,12 @@ def _loud(
 ) -> tuple[float, float]:
     """A size, from `size` up, at which single tokens drown `background`; and the noise there."""
     bend, varied = _bend(gateway, size, rng, may_overflow=True)
-    while varied < 30 * background and size < LOUDEST and not gateway.bounds.limited:
-        larger = size * min(LARGE * background / (varied or 1e-300), 1e9)
+    while varied <= 30 * background and size < LOUDEST and not gateway.bounds.limited:
+        larger = size * (min(LARGE * background / varied, LEAP) if varied else LEAP)
         far = _bend(gateway, larger, rng, may_overflow=True)
-        if varied and (far[1] < 4 * varied or relative(*far) > 4 * relative(bend, varied) + 1e-6):
-            break  # it clips, or overflows
+        clipped = far[1] < 4 * varied or relative(*far) > 4 * relative(bend, varied) + 1e-6
+        if far[0] == np.inf or (varied and clipped):
+            break
         size, (bend, varied) = larger, far
     return size, relative(bend, varied)
 
@@ -196,10 +203,16 @@ def _roughness(gateway: Gateway, X: Array, defect: float, rng: np.random.Generat
     """What a cubic leaves of the answers along short lines: noise, and nothing smooth."""
     t = rng.uniform(-1, 1, 7)
     extent = min(np.sqrt(defect), 0.05)  # many steps of any rounding as large as the defect
-    lines = X[:, None] + extent * t[:, None, None] * np.roll(X, 1, axis=0)[:, None]
-    answers = gateway.ask(gateway.bounds.shrink(np.concatenate(lines)))
+    while True:
+        lines = X[:, None] + extent * t[:, None, None] * np.roll(X, 1, axis=0)[:, None]
+        answers = np.split(gateway.ask(gateway.bounds.shrink(np.concatenate(lines))), len(X))
+        # A line that crosses few steps of a coarse rounding shows little of it.
+        tied = np.mean(np.diff(np.sort(answers, axis=1), axis=1) == 0)
+        if tied < 0.5 or extent > 0.5:
+            break
+        extent *= 4
     # One line may cross the place where a sharp head changes its mind.
-    return sorted(_misfit(np.vander(t, 4), line) for line in np.split(answers, len(X)))[-2]
+    return sorted(_misfit(np.vander(t, 4), line) for line in answers)[-2]
 
 
 def _misfit(design: Array, answers: Array) -> float:

@@ -1,0 +1,82 @@
+"""Heads that only one of two models has: are they missing from the other, or merged there?"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headwise.arrays import norm, relative
+from headwise.models.canonical import merge, separation
+from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.response import soft_inputs
+
+ALIKE = 0.1  # a merger changes the outputs by less than this much of dropping the head
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    """A head that only `model` ("a" or "b") has, and its relative RMS effect on the outputs.
+
+    If the other model has it merged with one more head of this one, `merged_with` is that head.
+    The effect is then the merger's, and that head's match is judged on the two as one head.
+    """
+
+    model: str
+    head: int
+    effect: float
+    merged_with: int | None = None
+
+
+def absorb(
+    name: str, layer: Layer, heads: dict[int, Head], partners: dict[int, Head]
+) -> list[Unmatched]:
+    """The `heads` that have no partner. One that a partner stands for too joins its match."""
+    dropped, guests = {}, {host: list[int]() for host in partners}
+    for index in sorted(heads.keys() - partners.keys()):
+        head = heads[index]
+        dropped[index] = Unmatched(name, index, _effect(layer, [head], [], None))
+        moved = {
+            host: _effect(layer, [head], [replace(heads[host], v=head.v)], partner)
+            for host, partner in partners.items()
+        }
+        if moved and min(moved.values()) <= ALIKE * dropped[index].effect:
+            guests[min(moved, key=moved.__getitem__)].append(index)
+
+    merged: dict[int, Unmatched] = {}
+    for host, indices in guests.items():
+        if not indices:
+            continue
+        group, partner = [heads[i] for i in (host, *indices)], partners[host]
+        together = min(_mergers(group, layer.digits), key=lambda head: separation(head, partner))
+        near, alone = (norm(x.v.dense() - partner.v.dense()) for x in (together, heads[host]))
+        if near < alone:  # or they are alike, but the partner does not carry their values
+            heads[host], effect = together, _effect(layer, group, [together], partner)
+            merged |= {index: Unmatched(name, index, effect, host) for index in indices}
+    return list((dropped | merged).values())
+
+
+def _mergers(group: list[Head], digits: int | None) -> list[Head]:
+    """The summed values, with the first head's scores or with the mean that the values weigh.
+
+    If the values are parallel, as always at d = 1, that mean changes nothing to first order.
+    """
+    first = merge(group, digits)
+    if digits is not None or not first.v.norm:
+        return [first]
+    along = first.v.dense() / first.v.norm
+    shares = [np.vdot(head.v.dense(), along) / first.v.norm for head in group]
+    mean = np.tensordot(shares, [head.scoring() for head in group], 1)
+    return [first, Head(Matrix(mean[:, :-1]), mean[:, -1], first.v)]
+
+
+def _effect(layer: Layer, heads: list[Head], instead: list[Head], partner: Head | None) -> float:
+    """How far the outputs move if `heads` are replaced, where `partner` or they are soft."""
+
+    def rounded(*group: Head) -> tuple[Head, ...]:
+        return replace(layer, heads=group).rounded.heads
+
+    (seen_by,) = rounded(partner or heads[0])
+    # A lone head too faint for ordinary tokens is still judged on them.
+    spread = 2.0 if partner else min(2.0, seen_by.strength or 1)
+    X = soft_inputs(seen_by, 256, 3, spread, np.random.default_rng(0))
+    before, after = (sum(head(X) for head in rounded(*group)) for group in (heads, instead))
+    return relative(norm(np.subtract(before, after)), norm(layer.rounded(X)))
