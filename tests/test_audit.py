@@ -39,6 +39,7 @@ def test_outcomes_and_costs(small):
         counted.queries,
         pytest.approx(counted.largest_norm),
     )
+    assert "Dropout" not in found.rows[3].detail
     assert found.rows[4].largest_norm <= 3
     assert found.rows[5].queries <= 300
     cost, asked = told[0]
@@ -63,6 +64,48 @@ def test_a_size_limit_is_never_a_defence():
     assert {row.outcome for row in cut.rows} == {"not attempted"}
 
 
+def test_isolation_failing_alone_is_no_defence():
+    target = oracle(weights(4, 3, 0))
+    wide = quiet(lambda X: target(X)[:, None].repeat(1, 100), 4, decimals=[1])
+    assert wide.rows[1].outcome == "not attempted"
+    assert "too large for Fit" in wide.summary()[1]
+
+
+def test_a_budget_that_only_cuts_the_check_gives_the_heads_away():
+    target = oracle(weights(3, 2, 0))
+    needed = quiet(target, 3, decimals=[]).rows[0].queries
+    found = quiet(target, 3, max_queries=[needed - 1, 200])
+    assert [(x.outcome, x.heads) for x in found.rows[1:]] == [
+        ("not recovered", 2),
+        ("not recovered", None),
+    ]
+    assert "given away" in found.summary()[1]
+    assert "stopped" not in " ".join(found.summary())
+
+
+def test_an_oracle_that_dies_costs_only_the_later_rows():
+    counted = Counted(oracle(weights(3, 2, 0)))
+    found = quiet(lambda X: counted(X) if counted.queries < 1200 else 1 / 0, 3)
+    assert [row.outcome for row in found.rows] == ["recovered"] + ["not attempted"] * 10
+    assert "the oracle failed" in found.summary()[1]
+    assert "ZeroDivisionError" in found.rows[-1].detail
+
+
+def test_a_recovery_counts_though_the_first_one_failed():
+    target = oracle(weights(3, 2, 0))
+    found = quiet(lambda X: target(X) if np.abs(X).max() < 20 else 1 / 0, 3, max_norm=[8])
+    assert [(x.outcome, x.heads) for x in found.rows] == [("not attempted", None), ("recovered", 2)]
+    assert "did not stop recovery: token norms up to 8" in found.summary()[1]
+
+
+def test_a_head_that_rounding_hides_is_counted():
+    parts = weights(4, 2, 0)
+    parts["v"][1] *= 1e-5
+    found = quiet(oracle(parts), 4, decimals=[2])
+    assert (found.rows[1].outcome, found.rows[1].heads) == ("recovered", 1)
+    assert "1 of 2 heads" in found.summary()[1]
+
+
 def test_a_failure_is_a_row_but_a_broken_oracle_is_an_error():
     found = quiet(lambda X: np.tanh(X[:, -1, 0]), 3, decimals=[3])
     assert "even with no defence" in found.summary()[0]
@@ -82,7 +125,7 @@ def test_a_failure_is_a_row_but_a_broken_oracle_is_an_error():
 )
 def test_bad_sweeps_cost_nothing(bad):
     counted = Counted(oracle(weights(3, 1, 0)))
-    with pytest.raises((TypeError, ValueError), match=f"{next(iter(bad))}|X must"):
+    with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
         quiet(counted, 3, **bad)
     assert counted.queries == 0
 
@@ -135,6 +178,7 @@ def test_the_command_line(tmp_path, monkeypatch):
     assert [row["outcome"] for row in found["rows"]] == ["recovered", "not recovered", "recovered"]
     assert f"{found['rows'][0]['queries']:,}" in (tmp_path / "a.html").read_text(encoding="utf-8")
     assert "whole numbers" in run("audit hidden.safetensors --decimals 0.5", 2).stderr
+    assert "not 10,000" in run("audit hidden.safetensors --max-queries 100,000", 2).stderr
     assert "numpy.save" in run("audit hidden.safetensors --inputs a.html", 2).stderr
 
 
@@ -150,4 +194,6 @@ def test_a_recovery_prints_and_plots():
     images = [x.images[0].get_array() for x in result.plot(hidden).axes if x.images]
     assert np.array_equal(images[0], result.model.W[0])
     assert np.abs(images[2]).max() < 1e-12
+    more = Attention([*hidden.W, np.eye(6)], [*hidden.v, np.ones(6)])
+    assert "Reference head 2" in [axes.get_title() for axes in result.plot(more).axes]
     assert result.plot()._repr_png_().startswith(b"\x89PNG")

@@ -1,14 +1,23 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+from commands import run
+from reference import oracle, weights
 
 ROOT = Path(__file__).parent.parent
-EXAMPLES = {
-    page.name: blocks
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
-}
+
+
+def examples(language):
+    return {
+        page.name: blocks
+        for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+        if (blocks := re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    }
+
+
+EXAMPLES, COMMANDS = examples("python"), examples("sh")
 
 
 @pytest.mark.parametrize("page", sorted(EXAMPLES))
@@ -17,6 +26,25 @@ def test_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
     code = "\n".join(EXAMPLES[page])
     assert "assert " in code
     exec(compile(code, page, "exec"), {})
+
+
+def my_oracle(plan, answers):
+    target, rows = oracle(weights(3, 2, 0)), Path(plan).read_text().splitlines()[2:]
+    sequences = [np.array(row.split(",")[2:], float).reshape(1, -1, 3) for row in rows]
+    Path(answers).write_text("".join(f"{target(X).item()}\n" for X in sequences))
+
+
+@pytest.mark.parametrize("page", sorted(COMMANDS))
+def test_commands_succeed(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for line in "".join(COMMANDS[page]).splitlines():
+        program, _, arguments = line.partition(" ")
+        if program == "headwise":
+            run(arguments)
+        elif program == "my-oracle":
+            my_oracle(*arguments.split(" > "))
+        else:  # .ci/run makes these installs
+            assert line.startswith("python3 -m venv .venv && .venv/bin/pip install ")
 
 
 def test_the_tests_named_in_the_map_of_the_paper_exist():

@@ -159,6 +159,17 @@ def test_true_claims_are_accepted():
     assert equivalent(result.model, Attention(**parts))
 
 
+def test_a_budget_that_ends_in_the_check_keeps_the_model():
+    parts = weights(3, 2, 0)
+    whole = recover(oracle(parts), 3, rng=0)
+    with pytest.raises(BudgetExceeded, match="check stage") as caught:
+        recover(oracle(parts), 3, rng=0, max_queries=whole.queries - 1)
+    unchecked = caught.value.partial
+    assert (unchecked.verified, unchecked.error) == (False, np.inf)
+    assert equivalent(unchecked.model, Attention(**parts))
+    assert str(unchecked).startswith("NOT VERIFIED")
+
+
 def test_a_tolerance_out_of_reach_raises_with_the_best_model():
     parts = weights(3, 2, 0)
     with pytest.raises(RecoveryError, match=r"tol is 1\.0e-12") as caught:

@@ -94,10 +94,10 @@ def real_array(name: str, value: object, long: bool = False, copy: bool | None =
     return numbers if long and array.dtype == object else rounded
 
 
-def tokens(value: object, dim: int, long: bool = False) -> Array:
-    X = real_array("X", value, long, copy=None)
+def tokens(value: object, dim: int, long: bool = False, name: str = "X") -> Array:
+    X = real_array(name, value, long, copy=None)
     if X.ndim != 3 or X.shape[1] == 0 or X.shape[2] != dim:
-        raise ValueError(f"X must have shape (batch, n, {dim}), n ≥ 1, not {X.shape}")
+        raise ValueError(f"{name} must have shape (batch, n, {dim}), n ≥ 1, not {X.shape}")
     return X
 
 

@@ -10,6 +10,7 @@ from headwise.result import Recovery
 Checked = tuple[Recovery, str | None]  # a result, and the check's objection if it has one
 
 RUNS = 3  # attempts that may go all the way and then fail
+HINT = "`.partial` on this error holds the best model, and `tol` sets what passes."
 
 
 @dataclass
@@ -53,5 +54,5 @@ def best_rejected(failures: list[Failures]) -> Recovery | None:
 def no_model(failures: list[Failures], queries: int) -> RecoveryError:
     lines = [f"No model passed the check, in {queries:,} queries.", *map(str, failures)]
     if best := best_rejected(failures):
-        lines.append("`.partial` on this error holds the best model, and `tol` sets what passes.")
+        lines.append(HINT)
     return RecoveryError("\n".join(lines), best)

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from headwise.arrays import Array
 from headwise.models.attention import unwrap
 from headwise.models.comparison import compare
+from headwise.models.layer import Head
 from headwise.models.transformer import Model, attention_of
 
 MAX_HEADS = 64
@@ -16,36 +17,43 @@ MAX_HEADS = 64
 
 def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> Figure:
     """A row for each head. It is made without pyplot, so it needs no display and leaks nothing."""
-    heads = unwrap(attention_of(model)).rounded.heads
-    if len(heads) > MAX_HEADS:
-        raise ValueError(f"a plot shows at most {MAX_HEADS} heads, and this has {len(heads)}")
-    partners = {}
+    ours, theirs = _heads(model), () if reference is None else _heads(reference)
+    pairs: list[tuple[int | None, int | None]] = [(h, None) for h in range(len(ours))]
     if reference is not None:
-        theirs = unwrap(attention_of(reference)).rounded.heads
-        partners = {match.a: theirs[match.b] for match in compare(model, reference).matched}
+        found = compare(model, reference)
+        for match in found.matched:
+            pairs[match.a] = match.a, match.b
+        pairs += [(None, lone.head) for lone in found.unmatched if lone.model == "b"]
+    if len(pairs) > MAX_HEADS:
+        raise ValueError(f"a plot shows at most {MAX_HEADS} heads, and this has {len(pairs)}")
     columns = 2 if reference is None else 4
-    figure = _Shown((3.2 * columns, 2.6 * max(len(heads), 1)), layout="constrained")
-    if not heads:
+    figure = _Shown((3.2 * columns, 2.6 * max(len(pairs), 1)), layout="constrained")
+    if not pairs:
         figure.text(0.5, 0.5, "No heads", ha="center")
         return figure
-    for h, (head, row) in enumerate(
-        zip(heads, figure.subplots(len(heads), columns, squeeze=False), strict=True)
+    for (a, b), (*images, spectrum) in zip(
+        pairs, figure.subplots(len(pairs), columns, squeeze=False), strict=True
     ):
-        W, spectrum = head.W.dense(), row[-1]
-        _image(row[0], W, f"Head {h}: W", W)
-        spectrum.plot(_positive(head.W.singular_values()), ".", label="recovered")
-        if h in partners:
-            wanted = partners[h].W.dense()
-            _image(row[1], wanted, "Reference", W)
-            _image(row[2], W - wanted, "Difference", W - wanted)
-            spectrum.plot(_positive(partners[h].W.singular_values()), lw=1, label="reference")
-        for unused in row[1:-1] if h not in partners else []:
-            unused.set_axis_off()
-        level = max(uncertainty[h] * (head.strength or 1), 1e-300)
-        spectrum.axhline(level, color="grey", ls=":", label="uncertainty")
+        if a is not None:
+            _image(images[0], ours[a].W.dense(), f"Head {a}: W")
+            spectrum.plot(_positive(ours[a].W.singular_values()), ".", label="recovered")
+            level = max(min(uncertainty[a], 1) * (ours[a].strength or 1), 1e-300)
+            spectrum.axhline(level, color="grey", ls=":", label="uncertainty")
+        if b is not None:
+            _image(images[1], theirs[b].W.dense(), f"Reference head {b}")
+            values = _positive(theirs[b].W.singular_values())
+            spectrum.plot(values, "o", color="C1", fillstyle="none", label="reference")
+        if a is not None and b is not None:
+            _image(images[2], ours[a].W.dense() - theirs[b].W.dense(), "Difference")
+        for axes in images:
+            axes.axison = bool(axes.images)
         spectrum.set(title="Singular values", yscale="log")
         spectrum.legend(fontsize="small")
     return figure
+
+
+def _heads(model: Model) -> tuple[Head, ...]:
+    return unwrap(attention_of(model)).rounded.heads
 
 
 class _Shown(Figure):
@@ -55,8 +63,8 @@ class _Shown(Figure):
         return buffer.getvalue()
 
 
-def _image(axes: Axes, matrix: Array, title: str, like: Array) -> None:
-    limit = float(np.abs(like).max()) or 1.0
+def _image(axes: Axes, matrix: Array, title: str) -> None:
+    limit = float(np.abs(matrix).max()) or 1.0
     axes.figure.colorbar(axes.imshow(matrix, "RdBu_r", vmin=-limit, vmax=limit), ax=axes)
     axes.set(title=title, xticks=[], yticks=[])
 

@@ -75,9 +75,9 @@ class Recovery:
 
 def ranks(result: Recovery) -> list[int]:
     """For each head, how many singular values of W stand clear of its uncertainty."""
+    heads = unwrap(attention_of(result.model)).heads
+    levels = 10 * result.uncertainty.clip(1e-15, 1)
     return [
-        int((head.W.singular_values() > 10 * max(uncertainty, 1e-15) * head.strength).sum())
-        for head, uncertainty in zip(
-            unwrap(attention_of(result.model)).heads, result.uncertainty, strict=True
-        )
+        int((head.W.singular_values() > level * head.strength).sum())
+        for head, level in zip(heads, levels, strict=True)
     ]

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from headwise.arguments import Claims
-from headwise.checking.check import check, check_within
-from headwise.errors import OracleError, RecoveryError, Setback
+from headwise.checking.check import Verdict, check, check_within
+from headwise.errors import BudgetExceeded, OracleError, RecoveryError, Setback
 from headwise.failures import Checked, Failures, best_rejected, no_model, retry
 from headwise.learners.attempt import Attempt
 from headwise.learners.fit import Fit, Fitter
@@ -82,10 +82,15 @@ def _checked(attempt: Attempt, method: Method | None, run: Run, findings: Findin
     layer = canonical(attempt.layer)
     findings = findings.limited_to(layer.digits or FLOAT_DIGITS)
     fitted, common = attempt.figures(layer), (layer, run.gateway, findings, run.tol)
-    if attempt.draw is None:
-        verdict = check(*common, run.rng, fitted if attempt.uncertainty else None)
-    else:
-        verdict = check_within(*common, attempt.draw, fitted)
+    try:
+        if attempt.draw is None:
+            verdict = check(*common, run.rng, fitted if attempt.uncertainty else None)
+        else:
+            verdict = check_within(*common, attempt.draw, fitted)
+    except BudgetExceeded as error:  # the queries that learnt it should not be lost
+        unchecked = Verdict(np.inf, np.full(len(layer.heads), np.inf), str(error))
+        error.partial = run.result(wrap(layer), unchecked, findings.noise, method)
+        raise
     return run.result(wrap(layer), verdict, findings.noise, method), verdict.objection
 
 

@@ -21,4 +21,8 @@ def html_table(header: Sequence[str], rows: Rows) -> str:
 
 
 def _cells(rows: Rows) -> list[list[str]]:
-    return [[f"{x:.2e}" if isinstance(x, float) else str(x) for x in row] for row in rows]
+    return [list(map(_cell, row)) for row in rows]
+
+
+def _cell(x: object) -> str:
+    return "-" if x is None else f"{x:.2e}" if isinstance(x, float) else str(x)

@@ -19,36 +19,46 @@ ACCESS = (
 )
 CAVEAT = (
     "A failed recovery is not proof of safety. It says that these methods failed once, within this "
-    "budget. A better method, more queries, or averaging repeated answers may succeed."
+    "budget. A better method, more queries, or averaging repeated answers may succeed. Each "
+    "defence was tried by itself, and never with another."
 )
-NEARLY = 0.1  # a model this close has given the heads away, though it did not pass the check
+BUDGET = "the budget ran out"
+NEARLY = 0.1  # a head this close has been given away, whether or not the model passed the check
 
 
 @dataclass(frozen=True)
 class Row:
+    """One setting. `heads` and the errors are the best model's, even if it did not pass."""
+
     setting: str
     kind: str
     value: float
     outcome: Outcome
-    error: float | None
-    """The output error on fresh queries, of the best model even if it did not pass."""
+    reason: str
+    detail: str
+    heads: int | None
     head_error: float | None
-    """That model's worst head against the undefended recovery; for that one, its uncertainty."""
+    error: float | None
     queries: int
     largest_norm: float
     output_change: float | None
-    """The relative RMS change that the setting makes to the outputs for the sample inputs."""
-    reason: str
+
+    @property
+    def harshness(self) -> float:
+        """Among settings of one kind."""
+        return self.value if self.kind == "noise" else -self.value
 
 
 @dataclass(frozen=True, repr=False)
 class Audit:
+    """docs/audit.md describes the fields."""
+
     name: str
     dim: int
+    outputs: int
     heads: int | None
-    """As found with no defence."""
     inputs: str
-    """Which sample inputs were used."""
+    limit: int
     queries: int
     seconds: float
     rows: tuple[Row, ...]
@@ -59,29 +69,20 @@ class Audit:
 
     def summary(self) -> list[str]:
         plain, *rows = self.rows
-        if plain.outcome != "recovered":
-            return [
+        if plain.outcome == "recovered":
+            found = f"{self.heads} head{' was' if self.heads == 1 else 's were'}"
+            first = f"With no defence, {found} recovered in {plain.queries:,} queries."
+        else:
+            first = (
                 "The layer was not recovered even with no defence, so a failure below says "
-                "nothing about that defence."
-            ]
-        lines = [
-            f"With no defence, {self.heads} heads were recovered in {plain.queries:,} queries."
-        ]
-        if passed := [row for row in rows if row.outcome == "recovered"]:
-            lines.append(f"These did not stop recovery: {_names(passed)}.")
-        failed = [row for row in rows if row.outcome == "not recovered"]
-        if near := [x for x in failed if x.head_error is not None and x.head_error < NEARLY]:
-            lines.append(
-                f"Under these, no model passed the check but one came close: {_names(near)}."
+                f"nothing about that defence. {plain.detail}"
             )
-        if stopped := [row for row in failed if row not in near]:
-            lines.append(f"These stopped this attempt: {_names(stopped, with_cost=True)}.")
-        if skipped := [row for row in rows if row.outcome == "not attempted"]:
-            lines.append(
-                f"These are past the auditor's own limits, and so are not shown to be defences: "
-                f"{_names(skipped)}."
-            )
-        return lines
+        passed = sorted((x for x in rows if x.outcome == "recovered"), key=lambda x: x.harshness)
+        harshest = {row.kind: row for row in passed}
+        groups: dict[str, list[str]] = {}
+        for row in [*harshest.values(), *(x for x in rows if x not in passed)]:
+            groups.setdefault(_heading(row), []).append(self._mention(row))
+        return [first, *(f"{heading}: {'; '.join(names)}." for heading, names in groups.items())]
 
     def to_dict(self) -> dict[str, Any]:
         """Everything in the report, for JSON."""
@@ -96,18 +97,30 @@ class Audit:
         write_whole(Path(path), [page(self).encode(errors="replace")])
 
     def __repr__(self) -> str:
-        header = "setting", "outcome", "head error", "queries", "output change"
+        header = "setting", "outcome", "heads", "head error", "queries", "output change"
         rows = [
-            [x.setting, x.outcome, x.head_error or "-", x.queries, x.output_change or "-"]
+            [x.setting, x.outcome, x.heads, x.head_error, x.queries, x.output_change]
             for x in self.rows
         ]
         return "\n".join([text_table(header, rows), "", *self.summary(), CAVEAT])
 
+    def _mention(self, row: Row) -> str:
+        notes = []
+        if row.heads and (row.outcome != "recovered" or row.heads != self.heads):
+            notes.append(f"{row.heads} of {self.heads} heads")
+        if row.output_change:
+            notes.append(f"changes outputs by {float(f'{100 * row.output_change:.2g}'):g}%")
+        name = row.setting[0].lower() + row.setting[1:]
+        return f"{name} ({', '.join(notes)})" if notes else name
 
-def _names(rows: list[Row], with_cost: bool = False) -> str:
-    def name(row: Row) -> str:
-        shown = with_cost and row.output_change
-        cost = f" (which changes outputs by {100 * (row.output_change or 0):.2g}%)" if shown else ""
-        return row.setting[0].lower() + row.setting[1:] + cost
 
-    return "; ".join(map(name, rows))
+def _heading(row: Row) -> str:
+    if row.outcome == "recovered":
+        return "The harshest settings that did not stop recovery"
+    if row.heads:
+        return "No model passed the check, but heads were given away"
+    if row.outcome == "not attempted":
+        return f"Not shown to be a defence, since {row.reason}"
+    if row.reason == BUDGET:
+        return "Too few queries for our methods, though perhaps not for others"
+    return "These stopped this attempt"

@@ -30,7 +30,16 @@ class Setting:
     value: float = 0
 
     def __str__(self) -> str:
-        return NAMES[self.kind].format(self.value).replace(" 1 decimals", " 1 decimal")
+        name = NAMES[self.kind].format(self.value)
+        return name.replace(" 1 decimals", " 1 decimal").replace(" 1 queries", " 1 query")
+
+    @property
+    def coarsens(self) -> bool:
+        return self.kind in ("decimals", "noise")
+
+    @property
+    def budget(self) -> float:
+        return self.value if self.kind == "max_queries" else math.inf
 
     def inputs(self, X: Array) -> Array:
         return Bounds(self.value).clamp(X) if self.kind == "max_norm" else X

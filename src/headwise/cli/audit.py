@@ -1,5 +1,6 @@
 """`headwise audit`."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -49,6 +50,9 @@ def audit(
         require("jinja2", "matplotlib")
         require_writable(output, file_of(target), *filter(None, [inputs]))
         oracle = open_target(target, dim, layer, dtype, positions)
+        notes = [f"layer {layer or 0}"] * (kind_of(target) == "pretrained")
+        notes += [f"in {dtype}"] * bool(dtype) + ["at position zero"] * bool(positions)
+        notes += ["read along one random direction"] * scalar
         found = trials.audit(
             Projection(oracle, seed or 0) if scalar else oracle,
             dim,
@@ -58,7 +62,7 @@ def audit(
             max_queries=_numbers("--max-queries", max_queries, int),
             inputs=None if inputs is None else _sequences(inputs),
             limit=limit,
-            name=f"{target}, layer {layer or 0}" if kind_of(target) == "pretrained" else target,
+            name=", ".join([target, *notes]),
             rng=seed,
         )
         report.data |= found.to_dict()
@@ -69,6 +73,8 @@ def audit(
 
 
 def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number] | None:
+    if text and re.search(r",0\d", text):
+        raise ValueError(f"commas part the numbers in {flag}, so write 10000 and not 10,000")
     try:
         return None if text is None else [kind(word) for word in text.replace(",", " ").split()]
     except ValueError:
