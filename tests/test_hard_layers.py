@@ -132,6 +132,6 @@ def test_a_constant_in_float32_has_no_heads(offset):
     assert (model.heads, model.offset) == (0, offset)
 
 
-@pytest.mark.parametrize("seed", [353, 609, 703])
-def test_mixed_runs_with_twins_or_a_saturated_head(seed):
+@pytest.mark.parametrize("seed", [83, 353, 609, 703, 1755, 3229])
+def test_mixed_runs_in_which_a_fit_can_mistake_a_head(seed):
     assert not promises.trial(seed)[1]

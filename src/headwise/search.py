@@ -81,12 +81,12 @@ def _checked(attempt: Attempt, method: Method | None, run: Run, findings: Findin
     run.gateway.stage = "check"
     layer = canonical(attempt.layer)
     findings = findings.limited_to(layer.digits or FLOAT_DIGITS)
-    fitted, common = attempt.figures(layer), (layer, run.gateway, findings, run.tol)
+    fitted, common = attempt.figures(layer), (layer, run.gateway, findings, run.tol, run.rng)
     try:
         if attempt.draw is None:
-            verdict = check(*common, run.rng, fitted if attempt.uncertainty else None)
+            verdict = check(*common, fitted if attempt.uncertainty else None)
         else:
-            verdict = check_within(*common, attempt.draw, fitted)
+            verdict = check_within(*common, attempt.draw, attempt.fit or layer, fitted)
     except BudgetExceeded as error:  # the queries that learnt it should not be lost
         unchecked = Verdict(np.inf, np.full(len(layer.heads), np.inf), str(error))
         error.partial = run.result(wrap(layer), unchecked, findings.noise, method)

@@ -10,7 +10,8 @@ from headwise.checking.aiming import AIMED_QUERIES
 from headwise.checking.uncertainty import Sample, uncertainty
 from headwise.models.layer import Layer
 from headwise.models.precise import PreciseOracle
-from headwise.models.response import soft_inputs
+from headwise.models.response import rounding_gain, soft_inputs
+from headwise.oracle.calls import not_finite
 from headwise.oracle.gateway import Gateway
 from headwise.oracle.probe import LARGE, Findings
 from headwise.precision import working
@@ -19,6 +20,7 @@ LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
 PLAIN = 8  # queries at each length and scale
 SOFT = 5  # queries at each length for each head
 LIMITED = 128  # queries at each length, where no others can be aimed
+SHARP = 0.5  # on tokens below this scale, milder heads look alike; ordinary ones tell them apart
 NOISE_SLACK = 10  # the probe's figure for the noise is rough, and is taken on softer scores
 UNKNOWN = 0.05  # past this, ten times a head's uncertainty is no useful bound on its error
 
@@ -74,17 +76,25 @@ def check_within(
     gateway: Gateway,
     findings: Findings,
     tol: float | None,
+    rng: np.random.Generator,
     draw: Callable[[int, int], Array],
+    fit: Layer,
     spread: Array,
 ) -> Verdict:
-    """The check for a model learnt on limited inputs, which `draw` gives, with its own `spread`."""
-    gateway.expect(LIMITED * len(LENGTHS))
-    sample, error = sampler(layer), EPSILON
-    for n in LENGTHS:
-        X = draw(LIMITED, min(n, gateway.max_length or n))
-        fresh = sample(X, gateway.ask(X, extreme=True))
-        error = max(error, relative(norm(fresh.residual), norm(fresh.answers)))
-    return fitted_verdict(error, spread, findings.noise, tol)
+    """The check on limited inputs, which `draw` gives, of a model whose `spread` is from `fit`."""
+    lengths = [min(n, gateway.max_length or n) for n in LENGTHS]
+    gateway.expect(LIMITED * len(lengths))
+    groups = [(X := draw(LIMITED, n), gateway.ask(X, extreme=True)) for n in lengths]
+    if findings.scale < SHARP:
+        X = gateway.bounds.clamp(rng.standard_normal((LIMITED, lengths[0], layer.dim)))
+        finite = ~not_finite(answers := gateway.ask_unchecked(X))
+        groups.append((X[finite], answers[finite]))
+    errors, misfits = [EPSILON], []
+    for X, answers in groups:
+        errors.append(relative(norm(answers - layer.rounded(X)), norm(answers)))
+        noise = findings.expected(rounding_gain(fit, X))
+        misfits.append(relative(norm(answers - fit(X)), norm(noise)))
+    return verdict(float(np.max(errors)), widened(spread, max(misfits)), findings.noise, tol)
 
 
 def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
@@ -127,9 +137,9 @@ def judge(
     return verdict(error, spread, findings.noise, tol)
 
 
-def fitted_verdict(error: float, spread: Array, noise: float, tol: float | None) -> Verdict:
-    """A fit's own figures hold only if nothing but noise is left, at other lengths too."""
-    return verdict(error, spread * max(1, error / (NOISE_SLACK * noise)), noise, tol)
+def widened(spread: Array, misfit: float) -> Array:
+    """A fit's own figures hold only if fresh answers miss by no more than their noise."""
+    return spread * max(1, misfit / NOISE_SLACK)
 
 
 def verdict(error: float, spread: Array, noise: float, tol: float | None) -> Verdict:

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from headwise.arrays import Array, norm, relative
-from headwise.checking.check import LENGTHS, Verdict, fitted_verdict
+from headwise.checking.check import LENGTHS, Verdict, verdict, widened
 from headwise.models.layer import Layer
 from headwise.oracle.gateway import Gateway
 from headwise.oracle.labels import LabelFindings, straddle
@@ -31,4 +31,4 @@ def check_labels(
         typical = np.concatenate([-layer(wide.below), layer(wide.above)])
         missed = np.concatenate([layer(near.below), layer(near.above), typical.clip(max=0)])
         error = max(error, relative(norm(missed), norm(typical)) if typical.any() else np.inf)
-    return fitted_verdict(error, spread, findings.noise, tol)
+    return verdict(error, widened(spread, error / findings.noise), findings.noise, tol)

@@ -16,6 +16,7 @@ class Attempt:
     layer: Layer
     uncertainty: dict[Head, float] = field(default_factory=dict)
     draw: Callable[[int, int], Array] | None = None  # so many fresh sequences of a length
+    fit: Layer | None = None  # the fit that the uncertainty rests on, if it is not `layer`
 
     def figures(self, layer: Layer) -> Array:
         """For a canonical form's heads. Those that it merged were not told apart, and have none."""

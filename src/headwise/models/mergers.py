@@ -30,14 +30,16 @@ def absorb(
     name: str, layer: Layer, heads: dict[int, Head], partners: dict[int, Head]
 ) -> list[Unmatched]:
     """The `heads` that have no partner. One that a partner stands for too joins its match."""
+
+    def joining(index: int, host: int) -> float:
+        pair = [heads[host], heads[index]]
+        mergers = _mergers(pair, layer.digits)
+        return min(_effect(layer, pair, [head], partners[host]) for head in mergers)
+
     dropped, guests = {}, {host: list[int]() for host in partners}
     for index in sorted(heads.keys() - partners.keys()):
-        head = heads[index]
-        dropped[index] = Unmatched(name, index, _effect(layer, [head], [], None))
-        moved = {
-            host: _effect(layer, [head], [replace(heads[host], v=head.v)], partner)
-            for host, partner in partners.items()
-        }
+        dropped[index] = Unmatched(name, index, _effect(layer, [heads[index]], [], None))
+        moved = {host: joining(index, host) for host in partners}
         if moved and min(moved.values()) <= ALIKE * dropped[index].effect:
             guests[min(moved, key=moved.__getitem__)].append(index)
 

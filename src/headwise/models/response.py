@@ -41,6 +41,8 @@ def rounding_gain(layer: Layer, X: Array) -> Array:
     variance = norm(layer.offset) ** 2 + (sizes[:, -1] * norm(layer.skip)) ** 2
     for head in layer.heads:
         values = dots(head.weights(X), sizes) * head.v.norm
-        scores = lengths(lengths(pulls(head, X)) * sizes) * lengths(head.keys(X[:, -1]))
+        # A key is rounded at the size of its terms, even where they cancel.
+        keys = np.hypot(head.W.norm * sizes[:, -1], norm(head.bias))
+        scores = lengths(lengths(pulls(head, X)) * sizes) * keys
         variance = variance + values**2 + scores**2
     return np.asarray(np.sqrt(variance))

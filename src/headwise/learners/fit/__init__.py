@@ -10,7 +10,15 @@ from headwise.errors import Setback
 from headwise.learners.attempt import Attempt
 from headwise.learners.covariance import with_uncertainty
 from headwise.learners.descent import Data
-from headwise.learners.fit.rounds import FINISHING, finish, queries_for, search, settled, too_large
+from headwise.learners.fit.rounds import (
+    FINISHING,
+    SEARCHING,
+    finish,
+    queries_for,
+    search,
+    settled,
+    too_large,
+)
 from headwise.models.canonical import separation
 from headwise.models.layer import Layer, Matrix
 from headwise.models.response import rounding_gain
@@ -48,7 +56,9 @@ class Fitter:
 
     def attempt(self, number: int) -> Attempt:
         nothing = Layer((), np.zeros((self.gateway.dim, self.outputs)), self.findings.offset)
-        noisy = self.findings.noise >= NOISY
+        # An offset can dwarf the noise, which still hides heads.
+        varied = rms(self._data(queries_for(nothing, 1, SEARCHING)).answers - nothing.offset)
+        noisy = self.findings.noise >= NOISY or self.findings.floor > NOISY * varied
         layer = search(nothing, self._data, self.findings.scale, noisy, self.rng)
         return replace(finish(layer, self._data, self._weigh, noisy, self.rng), draw=self._draw)
 
@@ -67,7 +77,7 @@ class Fitter:
             )
             for head, (near, error) in zip(layer.heads, fit.uncertainty.items(), strict=True)
         }
-        return Attempt(layer, uncertainty, self._draw)
+        return Attempt(layer, uncertainty, self._draw, fit.layer)
 
     def _draw(self, count: int, length: int) -> Array:
         """Tokens from soft to fairly sharp, with short entries that half precision holds."""
