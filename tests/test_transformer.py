@@ -7,7 +7,7 @@ import pytest
 import torch
 from commands import run, run_json
 from reference import Counted
-from transformer import Block, random_transformer, trained_transformer
+from transformer import Block, random_transformer, trained_transformer, trial
 
 from headwise import (
     Attention,
@@ -211,3 +211,9 @@ def test_the_command_line(tmp_path, monkeypatch):
     assert found["model"]["units"] == 4
     run("compare copy.safetensors hidden.safetensors")
     run("compare copy.safetensors other.safetensors", 1)
+
+
+def test_kinks_that_nearly_coincide_cost_a_new_path_and_not_a_new_run():
+    error, queries = trial((16, 4, 32), "float64", 88)
+    assert error <= 1e-8
+    assert queries <= 12_000

@@ -16,6 +16,8 @@ from headwise.oracle.gateway import Gateway
 GRID = 256  # points on the path, which show where to look
 CROWDED = "two units' kinks are too near each other for the oracle's precision"
 PATHS = 5
+# A gradient's largest relative error. Units merge within it, so precise answers first try for less.
+PICKY, VAGUEST = 1e-5, 0.05
 SPARE = 4  # queries past a gradient's size, which expose a step across a kink
 CLEAR = 5  # a departure this many times the expected error is real
 NOISY = 1e-11
@@ -69,6 +71,7 @@ def walk(
         with suppress(_Crowded):
             return _along(path, linear)
         path.redraw()
+        path.vaguest = min(30 * path.vaguest, VAGUEST * path.steepness)
     return _along(path, linear)
 
 
@@ -110,6 +113,7 @@ class _Path:
         # Precise answers have digits to spare, so there we allow for far more noise than was seen.
         size = max((30 if self.quiet else 1) * rms(self.answers), 1e-200)
         self.steepness = rms(self.answers) / rms(self.z) * np.sqrt(self.width) + 1e-100
+        self.vaguest = (PICKY if self.quiet else VAGUEST) * self.steepness
         self.rounding, self.noise = size * noise.rounding, size * noise.total
 
     def redraw(self) -> None:
@@ -153,7 +157,7 @@ class _Path:
             gradient += ((answers - near @ gradient) @ left / sizes) @ right
             if norm(answers - near @ gradient) <= CLEAR * self.rounding + self.noise * room:
                 drift = 3 * self.noise / rms(z)
-                if (error := self.rounding * norm(1 / sizes) + drift) > 0.05 * self.steepness:
+                if (error := self.rounding * norm(1 / sizes) + drift) > self.vaguest:
                     raise _Crowded(CROWDED)
                 return Region(t, z, gradient, error)
         raise Setback(
