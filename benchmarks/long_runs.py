@@ -76,21 +76,17 @@ def overhead(table, folder):
     oracle = headwise.from_pretrained(MINILM)
     times = [
         [seconds(oracle, 384, checkpoint=path) for path in (None, folder / f"minilm-{repeat}")]
-        for repeat in range(6)
+        for repeat in range(12)
     ]
     ratio = np.median([kept / plain for plain, kept in times[1:]])
     table.row("MiniLM, time with a checkpoint over time without", f"×{ratio:.2f}", met=ratio <= 1.1)
 
 
 def processes(table):
-    oracle, times = headwise.Attention.random(64, 8, rng=0).oracle(digits=180), []
-    for workers in (1, 2):
-        with executor_for(workers, None) as pool:
-            seconds(
-                headwise.Attention.random(8, 2, rng=0).oracle(), 8, executor=pool
-            )  # starts them
-            times.append(min(seconds(oracle, 64, executor=pool) for _ in range(3)))
-    ratio = times[0] / times[1]
+    oracle = headwise.Attention.random(64, 8, rng=0).oracle(digits=180)
+    with executor_for(1, None) as one, executor_for(2, None) as two:
+        times = [[seconds(oracle, 64, executor=pool) for pool in (one, two)] for _ in range(8)]
+    ratio = np.median([alone / paired for alone, paired in times[1:]])  # the first starts them
     table.row("(64,8) at 180 digits, 2 processes against 1", f"×{ratio:.2f}", met=ratio >= 1.6)
 
 
@@ -114,8 +110,8 @@ def threads(table):
 if __name__ == "__main__":
     with TemporaryDirectory() as name:
         table = Table("Run", "Figure")
+        processes(table)  # before a model is loaded, whose objects slow the garbage collector
         overhead(table, Path(name))
-        processes(table)
         threads(table)
         kills(Path(name))
     sys.exit(Table.missed)

@@ -68,7 +68,9 @@ def test_results_agree_whatever_the_workers(name, executor):
     learn, target, options = PROBLEMS[name]
     alone, spread = (learn(target, 3, rng=0, executor=x, **options) for x in (None, executor))
     assert distance(spread.model, alone.model) < (1e-40 if name == "interpolation" else 1e-12)
-    assert name != "interpolation" or spread.queries_by_stage == alone.queries_by_stage
+    if name == "interpolation":
+        counts = [(x.queries_by_stage, x.tokens, x.largest_norm) for x in (spread, alone)]
+        assert counts[0] == counts[1]
 
 
 def test_with_a_checkpoint_and_a_change_of_executor(executor, tmp_path):
@@ -84,6 +86,22 @@ def test_the_oracle_goes_to_each_worker_once(executor, tmp_path):
     recover(logged(tmp_path), executor=executor, rng=0)
     copies = (tmp_path / "copies").read_text().split()
     assert len(copies) == len(set(copies)) == (0 if isinstance(executor, ThreadPoolExecutor) else 2)
+
+
+class Replaced(ThreadPoolExecutor):
+    """Stands for another process, whose place a new one takes at the 40th task."""
+
+    tasks = copies = 0
+
+    def submit(self, run, token, number, payload, *call):
+        self.tasks, self.copies = self.tasks + 1, self.copies + (payload is not None)
+        return super().submit(run, f"{token} {self.tasks < 40}", number, payload, *call)
+
+
+def test_a_new_worker_costs_one_more_copy():
+    with Replaced(1) as pool:
+        assert distance(recover(HIDDEN, executor=pool, rng=0).model, HIDDEN) < 1e-12
+    assert pool.copies == 2
 
 
 def test_faults_are_still_found(executor):

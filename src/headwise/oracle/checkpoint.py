@@ -3,6 +3,7 @@
 import json
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -18,6 +19,7 @@ from headwise.oracle.packing import pack, unpack
 
 APPLICATION = int.from_bytes(b"hdws")
 VERSION = 1
+GRACE = 60  # seconds in which a new file holds too little to be worth waiting for the disk
 SCHEMA = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL, checksum BLOB NOT NULL)",
     "CREATE TABLE batches (id INTEGER PRIMARY KEY, outputs INTEGER NOT NULL,"
@@ -75,6 +77,8 @@ class Checkpoint:
     def add(self, keys: Array, answers: Array) -> None:
         row = answers.shape[1], keys.tobytes(), pack(answers)
         with self._reporting():
+            if self._careful_from <= time.monotonic():
+                self._db.execute("PRAGMA synchronous = NORMAL")
             if not self._logging:  # a write-ahead log needs no wait for the disk on each batch
                 self._db.execute("PRAGMA journal_mode = WAL")
                 self._logging = True
@@ -94,6 +98,8 @@ class Checkpoint:
 
         A query asked twice gets the two answers that it got before, and after that a new one.
         """
+        if not len(self._keys):
+            return
         first, last = (np.searchsorted(self._keys, keys, side) for side in ("left", "right"))
         rows = np.flatnonzero(first < last)
         rows = rows[np.argsort(first[rows], kind="stable")]
@@ -131,7 +137,8 @@ class Checkpoint:
             )
         self._load()
         run("COMMIT")
-        run("PRAGMA synchronous = NORMAL")
+        self._careful_from = time.monotonic() + GRACE * (not len(self._keys))
+        run(f"PRAGMA synchronous = {'NORMAL' if len(self._keys) else 'OFF'}")
 
     def _load(self) -> None:
         if self._db.execute("PRAGMA quick_check").fetchone() != ("ok",):

@@ -101,18 +101,22 @@ class Gateway:
             return (self.ask_balls(X)[:, 0] for X in job.batches())
 
         def paid_for(job: jobs.Job) -> tuple[bytes, int | None]:
-            for X in job.batches():
-                self._afford(len(X))
-                self._count(X)
+            self._afford(len(job))
+            self.by_stage[self.stage] += len(job)
             self._report(Progress(self.stage, self.queries, self._expected))
             return freeze(job), self._batch_size
+
+        def landed(frozen: bytes) -> Any:
+            result, tokens, longest = thaw(frozen)
+            self.tokens, self.largest_norm = self.tokens + tokens, max(self.largest_norm, longest)
+            return result
 
         if not self.workers:
             return (job.digest(answers(job)) for job in work)
         if self._store or self._view:  # then the answers must pass through here
             frozen = ((freeze((job, list(answers(job)))),) for job in work)
             return map(thaw, self.workers.map(jobs.digest, frozen))
-        return map(thaw, self.workers.map(jobs.ask_and_digest, map(paid_for, work)))
+        return map(landed, self.workers.map(jobs.ask_and_digest, map(paid_for, work)))
 
     @contextmanager
     def seen_through(self, view: View) -> Iterator[None]:

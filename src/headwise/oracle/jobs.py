@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from headwise.arrays import Array
+from headwise.arrays import Array, lengths
 from headwise.oracle.calls import Caller, not_finite, require_finite
 from headwise.oracle.packing import pack
 from headwise.oracle.workers import freeze, thaw
@@ -14,6 +14,9 @@ from headwise.precision import balls
 
 class Job(Protocol):
     """Ordinary queries, and the long arithmetic on their answers, which can go to one worker."""
+
+    def __len__(self) -> int:
+        """The number of queries."""
 
     def batches(self) -> Iterator[Array]: ...
 
@@ -33,11 +36,16 @@ def digest(_: Caller, frozen: bytes) -> bytes:
 
 
 def ask_and_digest(caller: Caller, frozen: bytes, batch_size: int | None) -> bytes:
+    """The result, the tokens sent, and the longest one's norm."""
+    tokens, longest = 0, 0.0
+
     def ask(X: Array) -> Array:
+        nonlocal tokens, longest
+        tokens, longest = tokens + X[..., 0].size, max(longest, float(lengths(X).max()))
         size = batch_size or len(X)
         answers = np.vstack([caller(X[i : i + size].copy(), 1) for i in range(0, len(X), size)])
         require_finite(X, not_finite(answers))
         return answers[:, 0] if answers.dtype == object else balls(answers[:, 0])
 
     job = thaw(frozen)
-    return freeze(job.digest(map(ask, job.batches())))
+    return freeze((job.digest(map(ask, job.batches())), tokens, longest))

@@ -8,8 +8,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -39,6 +40,19 @@ def _blamed() -> Iterator[None]:
         ) from error
 
 
+@dataclass
+class _Flight:
+    future: Future[Any]
+    call: tuple[Any, ...]
+    repeated: bool = False
+
+    @property
+    def refused(self) -> bool:
+        if not self.future.done() or self.future.exception():
+            return False
+        return isinstance(result := self.future.result(), str) and result == ABSENT
+
+
 class Workers:
     """Pickle serves here only as every executor uses it: between one user's own processes."""
 
@@ -61,32 +75,42 @@ class Workers:
 
     def map(self, task: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
         """`task(caller, *each)` in order. Only a few are made ahead, so memory stays bounded."""
-        flying: deque[tuple[Future[Any], tuple[Any, ...]]] = deque()
+        flying: deque[_Flight] = deque()
         try:
             for each in arguments:
                 with _blamed():
-                    flying.append((self._submit(None, task, *each), (task, *each)))
+                    flying.append(_Flight(self._submit(None, task, *each), (task, *each)))
                 if len(flying) >= 2 * self.count:
                     yield self._land(flying)
             while flying:
                 yield self._land(flying)
         finally:
-            for future, _ in flying:
-                future.cancel()
+            for flight in flying:
+                flight.future.cancel()
 
     @_blamed()
-    def _land(self, flying: deque[tuple[Future[Any], tuple[Any, ...]]]) -> Any:
-        future, call = flying.popleft()
-        result = future.result()
-        if _absent(result) and not self._sent:
+    def _land(self, flying: deque[_Flight]) -> Any:
+        while True:
+            running = [flight.future for flight in flying if not flight.future.done()]
+            if refused := [flight for flight in flying if flight.refused]:
+                self._send_again(refused, bool(running))
+            elif flying[0].future not in running:
+                return flying.popleft().future.result()
+            else:
+                wait(running, return_when=FIRST_COMPLETED)
+
+    def _send_again(self, refused: list[_Flight], others_busy: bool) -> None:
+        """No executor lets us pick a worker. But while the others are busy, a new one is next."""
+        payload = None
+        if not self._sent:
             self._sent = True
             for sent in [self._submit(self._payload, _linger) for _ in range(self.count)]:
                 sent.result()
-        if _absent(result):
-            result = self._submit(None, *call).result()
-        if _absent(result):  # a worker that is new, or was busy
-            result = self._submit(self._payload, *call).result()
-        return result
+        elif others_busy or refused[0].repeated:
+            payload = self._payload
+        for flight in refused:
+            flight.future, flight.repeated = self._submit(payload, *flight.call), True
+            payload = None
 
     def _submit(self, payload: bytes | None, *call: Any) -> Future[Any]:
         self._number += 1  # or Dask would merge equal calls, and so hide a random oracle
@@ -122,10 +146,6 @@ def _run(token: str, _: int, payload: bytes | None, task: Callable[..., Any], *e
 
 def _linger(_: Caller) -> None:
     time.sleep(0.05)  # so that the next copy of the oracle goes to another worker
-
-
-def _absent(result: object) -> bool:
-    return isinstance(result, str) and result == ABSENT
 
 
 def _size(executor: Any) -> int:

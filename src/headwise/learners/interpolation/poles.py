@@ -5,13 +5,15 @@ Call everything here inside `precision.working`.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from flint import arb, arb_mat, arb_poly, ctx, fmpz_poly
 
 from headwise.arrays import Array
 from headwise.errors import Setback
-from headwise.precision import entries, matrix, objects
+from headwise.precision import entries, from_binary, matrix, objects, to_binary
 
 UNRESOLVED = "the answers have too few digits to resolve a pair's poles"
 
@@ -25,6 +27,18 @@ class Poles:
 
     def in_order(self, order: Array) -> "Poles":
         return Poles(*(np.take_along_axis(x, order, 1) for x in (self.scores, self.values)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_binary, self._binary
+
+    @cached_property
+    def _binary(self) -> tuple[Array, Array]:
+        """Kept, since the first column goes to a worker with every other one."""
+        return to_binary(np.stack([self.scores, self.values]))
+
+
+def _from_binary(mantissas: Array, exponents: Array) -> Poles:
+    return Poles(*from_binary(mantissas, exponents))
 
 
 def decode(samples: Array) -> Poles:

@@ -54,6 +54,9 @@ class ColumnJob:
     weight: int
     digits: int
 
+    def __len__(self) -> int:
+        return 2 * self.heads * (len(self.own.u) + len(self.across.u)) + 2 * (not self.alone)
+
     def batches(self) -> Iterator[Array]:
         for column in (self.own, self.across):
             if not self.alone:
@@ -101,7 +104,7 @@ def read(
             derived = (
                 [] if schedule.direct else (matrix(np.array([own.q, across.q])) * total).entries()
             )
-        known = _rows(first, slice(len(own.u)))
+        known = first if len(own.u) == schedule.dim else _rows(first, slice(len(own.u)))
         return ColumnJob(
             own, across, schedule.heads, derived, known, decoder, 1 + schedule.affine, digits
         )
