@@ -11,6 +11,7 @@ import headwise
 SIZES = [(1, 2), (2, 2), (2, 3), (3, 2), (4, 2), (4, 3), (3, 4), (8, 4), (12, 3)]
 FITTED = ("W2", "naive", "clips", "heads", "offset", "bias")  # kinds that often need Fit
 PRECISIONS = {"float64": 0.4, "float32": 0.4, "6 decimals": 0.08, "noise": 0.06, "float16": 0.06}
+FIRST = 5000  # the tests hold some earlier seeds, so those would flatter the figures
 
 
 def trial(seed):
@@ -38,9 +39,8 @@ def trial(seed):
 
 
 if __name__ == "__main__":
-    runs = in_parallel(
-        trial, [(seed,) for seed in range(int(sys.argv[1]) if sys.argv[1:] else 5000)]
-    )
+    count = int(sys.argv[1]) if sys.argv[1:] else 5000
+    runs = in_parallel(trial, [(FIRST + index,) for index in range(count)])
     table = Table("Answers", "Runs", "Returned", "Broken promises", "Median uncertainty over error")
     for name in [*PRECISIONS, "all"]:
         own = [run for run in runs if name in ("all", run[0])]
