@@ -10,6 +10,8 @@ from reference import MINILM, assert_promises, multihead, oracle, weights
 
 from headwise import (
     Attention,
+    Fit,
+    OracleError,
     RecoveryError,
     compare,
     from_pretrained,
@@ -130,6 +132,19 @@ def test_a_constant_in_float32_has_no_heads(offset):
     W, v = random_weights(4, 2, np.random.default_rng(0))
     model = recover(plain_attention(W, 0 * v, "float32", offset=offset), 4, rng=0).model
     assert (model.heads, model.offset) == (0, offset)
+
+
+@pytest.mark.parametrize("method", [None, Fit()])
+def test_outputs_recover_across_their_range_and_are_refused_past_it(method):
+    W, v = random_weights(3, 2, np.random.default_rng(0))
+    for size in (1e-99, 1e99):
+        result = recover(plain_attention(W, size * v, float), 3, method=method, rng=0)
+        assert_promises(result, Attention(W, size * v))
+    constant = recover(plain_attention(W, 0 * v, float, offset=1e99), 3, method=method, rng=0).model
+    assert (constant.heads, constant.offset) == (0, pytest.approx(1e99))
+    for size in (1e-160, 1e160):
+        with pytest.raises(OracleError, match="must be from 1e-100 to 1e"):
+            recover(plain_attention(W, size * v, float), 3, method=method, rng=0)
 
 
 @pytest.mark.parametrize("seed", [83, 353, 609, 703, 1755, 3229])

@@ -18,6 +18,7 @@ RUNGS = 4.0 ** np.arange(-5, 6)  # token sizes that suit weights from 1e-6 to 1e
 LARGE = 1024  # tokens this many times larger leave absolute noise behind
 LEAP = 1e9  # the most that tokens grow at once, in search of answers that vary
 LOUDEST = 1e18  # squares of larger tokens would overflow in float32
+RANGE = 1e100  # for the outputs' size and its inverse, since their squares must fit in a float
 SINGLE = 2.0**-23  # float32's rounding
 DWARFED = 100  # a spread of fewer rounding steps than this says nothing about the oracle
 
@@ -40,12 +41,13 @@ class Findings:
 
     def expected(self, gain: Array) -> Array:
         """The noise in answers that have the given rounding gain. It is never zero."""
-        return np.asarray(np.hypot(self.precision * gain, self.floor or 1e-150))
+        floor = self.floor or self.precision * norm(self.offset) or 1e-150
+        return np.asarray(np.hypot(self.precision * gain, floor))
 
 
 def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
     X = gateway.bounds.shrink(rng.standard_normal((SAMPLES, 3, gateway.dim)))
-    answers = gateway.ask(X)
+    _require_range(answers := gateway.ask(X))
     if (entry := clipping_limit(gateway)) < np.inf:
         gateway.bounds = replace(gateway.bounds, entry=entry)
         answers = gateway.ask(X := gateway.bounds.shrink(X))
@@ -132,6 +134,14 @@ def _loud(
 def noise_at(digits: float) -> float:
     # A float holds no less; and at float64's own length, it is float64's rounding.
     return EPSILON if 16 <= digits <= FLOAT_DIGITS else float(10 ** -min(digits, 300.0))
+
+
+def _require_range(answers: Array) -> None:
+    if (size := rms(answers)) and not 1 / RANGE <= size <= RANGE:
+        raise OracleError(
+            f"The oracle's answers to ordinary tokens are of size {size:.0e}, and must be from "
+            f"{1 / RANGE:.0e} to {RANGE:.0e}. Multiply them by a constant, which leaves W as it is."
+        )
 
 
 def _require_repeatable(gateway: Gateway, X: Array, answers: Array, spread: float) -> float:

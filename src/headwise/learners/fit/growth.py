@@ -42,7 +42,7 @@ def better(layer: Layer, than: Layer, data: Data) -> bool:
     d, k = layer.skip.shape
     extra = max(len(layer.heads) - len(than.heads), 0.1) * d * (d + 1 + k)
     margin = 1 + PENALTY * extra / data.answers.size
-    return bool(data.misfit(than) ** 2 > margin * data.misfit(layer) ** 2)
+    return bool(data.misfit(than) > np.sqrt(margin) * data.misfit(layer))
 
 
 def _steps(layer: Layer) -> int:

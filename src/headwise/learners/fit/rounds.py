@@ -99,4 +99,4 @@ def finish(
         most = min(MAX_ANSWERS, MAX_ENTRIES // parameter_count(layer)) // layer.outputs
         if worst <= SURE or not noisy or len(data.X) >= most:
             return found
-        count = min(most, int(len(data.X) * min(1.3 * (worst / SURE) ** 2, 5)))
+        count = min(most, int(len(data.X) * 1.3 * min(2, worst / SURE) ** 2))
