@@ -84,7 +84,7 @@ def test_clipping_may_be_lopsided(limits):
     recovered(lambda X: oracle(parts)(X.clip(*limits)), Attention(**parts), 1e-10)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))  # the last two meet a false minimum
 def test_noisy_twins_keep_the_promises(seed):
     parts, rng = weights(3, 2, seed), np.random.default_rng(seed)
     parts["W"][1] = parts["W"][0] + 0.1 * parts["W"][1]

@@ -10,7 +10,7 @@ from headwise.checking.aiming import AIMED_QUERIES
 from headwise.checking.uncertainty import Sample, uncertainty
 from headwise.models.layer import Layer
 from headwise.models.precise import PreciseOracle
-from headwise.models.response import rounding_gain, soft_inputs
+from headwise.models.response import rounding_gain, settles, soft_inputs, softened
 from headwise.oracle.calls import not_finite
 from headwise.oracle.gateway import Gateway
 from headwise.oracle.probe import LARGE, Findings
@@ -21,6 +21,7 @@ PLAIN = 8  # queries at each length and scale
 SOFT = 5  # queries at each length for each head
 LIMITED = 128  # queries at each length, where no others can be aimed
 SHARP = 0.5  # on tokens below this scale, milder heads look alike; ordinary ones tell them apart
+SETTLED = 0.8  # a head that is hard on this share of the sequences is barely tested by them
 NOISE_SLACK = 10  # the probe's figure for the noise is rough, and is taken on softer scores
 UNKNOWN = 0.05  # past this, ten times a head's uncertainty is no useful bound on its error
 
@@ -89,12 +90,19 @@ def check_within(
         X = gateway.bounds.clamp(rng.standard_normal((LIMITED, lengths[0], layer.dim)))
         finite = ~not_finite(answers := gateway.ask_unchecked(X))
         groups.append((X[finite], answers[finite]))
-    errors, misfits = [EPSILON], []
-    for X, answers in groups:
-        errors.append(relative(norm(answers - layer.rounded(X)), norm(answers)))
-        noise = findings.expected(rounding_gain(fit, X))
-        misfits.append(relative(norm(answers - fit(X)), norm(noise)))
-    return verdict(float(np.max(errors)), widened(spread, max(misfits)), findings.noise, tol)
+    errors = [relative(norm(answers - layer.rounded(X)), norm(answers)) for X, answers in groups]
+    # Noise can swamp the answers to these small tokens, so they judge the heads and not `error`.
+    for head in fit.heads:
+        if settles(head, groups[0][0]).mean() > SETTLED:
+            X = softened(head, draw(LIMITED // 4, lengths[0]))
+            groups.append((X, gateway.ask(X, extreme=True)))
+    misfits = [
+        relative(norm(answers - fit(X)), norm(findings.expected(rounding_gain(fit, X))))
+        for X, answers in groups
+    ]
+    return verdict(
+        float(np.max([EPSILON, *errors])), widened(spread, max(misfits)), findings.noise, tol
+    )
 
 
 def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:

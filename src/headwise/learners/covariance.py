@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import qr, solve_triangular
-from scipy.linalg.lapack import dposv
+from scipy.linalg.lapack import dpocon, dposv
 
 from headwise.arrays import EPSILON, Array, lengths, norm, relative, rms
 from headwise.learners.attempt import Attempt
@@ -13,7 +13,7 @@ from headwise.learners.tangent import Tangent
 from headwise.models.layer import Layer, Matrix
 
 SAFETY = 2  # for errors that lie mostly along one direction, and for noise that is not random
-SOUND = 1e5  # up to this growth, the normal equations keep some digits
+SOUND = 1e12  # up to this condition number, the normal equations keep some digits
 UNFIXED = 1e100  # the error in a coordinate that moves no answer, far past any weight
 DRAWS = 24  # of the error that the noise could cause
 
@@ -44,8 +44,8 @@ def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Atte
 
 def _least_squares(J: Array, targets: Array) -> Array:
     """With no cut-off, so that a direction which the answers do not fix gets a huge value."""
-    _, solution, failed = dposv(J.T @ J, gradient := J.T @ targets)
-    if not failed and norm(solution) <= SOUND * norm(gradient):
+    factor, solution, failed = dposv(gram := J.T @ J, J.T @ targets)
+    if not failed and dpocon(factor, np.linalg.norm(gram, 1))[0] > 1 / SOUND:
         return np.asarray(solution)
     triangle = qr(np.hstack([J, targets]), mode="r")[0][: J.shape[1]]
     R, turned = np.hsplit(triangle, [J.shape[1]])

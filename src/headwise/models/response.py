@@ -25,6 +25,18 @@ def soft_inputs(
     return X
 
 
+def settles(head: Head, X: Array) -> Array:
+    """Whether `head` attends to one token alone, in each sequence."""
+    return np.asarray(head.weights(X).max(axis=1) > 0.9)
+
+
+def softened(head: Head, X: Array) -> Array:
+    """Each sequence, halved until `head` is soft on it. So it stays within any bounds."""
+    while (hard := settles(head, X)).any():
+        X = np.where(hard[:, None, None], X / 2, X)
+    return X
+
+
 def pulls(head: Head, X: Array) -> Array:
     """The derivative of the output by each token's score, (batch, n, k)."""
     weights, values = head.weights(X)[..., None], head.v.after(X)

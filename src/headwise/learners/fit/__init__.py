@@ -60,7 +60,8 @@ class Fitter:
         varied = rms(self._data(queries_for(nothing, 1, SEARCHING)).answers - nothing.offset)
         noisy = self.findings.noise >= NOISY or self.findings.floor > NOISY * varied
         layer = search(nothing, self._data, self.findings.scale, noisy, self.rng)
-        return replace(finish(layer, self._data, self._weigh, noisy, self.rng), draw=self._draw)
+        found = finish(layer, self._data, self._weigh, self.findings.scale, noisy, self.rng)
+        return replace(found, draw=self._draw)
 
     def appraise(self, layer: Layer) -> Attempt:
         """A model from elsewhere, as unsure as the best fit near it, or as far from that."""

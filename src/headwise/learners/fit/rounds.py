@@ -1,6 +1,7 @@
 """From answers to a model: grow until the noise is reached, then ask until each head is sure."""
 
 from collections.abc import Callable
+from itertools import combinations
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from headwise.learners.covariance import with_uncertainty
 from headwise.learners.descent import Data, descend
 from headwise.learners.fit.growth import better, grown, pruned
 from headwise.learners.tangent import parameter_count
-from headwise.models.canonical import canonical
+from headwise.models.canonical import canonical, separation
 from headwise.models.layer import Layer
 
 Source = Callable[[int], Data]  # all the answers so far, with more if there are under so many
@@ -19,9 +20,11 @@ MAX_PARAMETERS = 1_500  # a step costs the cube of this, and a fit takes hundred
 MAX_HEADS = 12  # or growth would go on and on towards a function that is not attention
 MAX_ENTRIES = 20_000_000  # in the Jacobian
 MAX_ANSWERS = 100_000
+REGROWN = 20_000  # the most answers on which growth is tried again
 SEARCHING, FINISHING = 5, 10  # answers for each parameter; the second only if they are noisy
 AT_NOISE = 8  # the largest misfit that the probe's rough figure for the noise allows
 PATIENCE = 6  # rounds of growth that may fail in a row; fewer for large models
+TWINS = 0.5  # the relative distance within which two heads can trade their work
 SURE = 7e-3  # the uncertainty past which more answers are asked
 
 
@@ -76,15 +79,20 @@ def settled(layer: Layer, data: Data) -> Layer:
     return descend(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
 
 
+def _has_twins(layer: Layer) -> bool:
+    return any(separation(a, b) < TWINS for a, b in combinations(layer.heads, 2))
+
+
 def finish(
     layer: Layer,
     source: Source,
     weigh: Callable[[Layer, Data], Data],
+    scale: float,
     noisy: bool,
     rng: np.random.Generator,
 ) -> Attempt:
     """Fit with the weights that `weigh` gives, on more answers while a head is unsure."""
-    count = queries_for(layer, len(layer.heads), FINISHING if noisy else SEARCHING)
+    count = searched = queries_for(layer, len(layer.heads), FINISHING if noisy else SEARCHING)
     while True:
         data = weigh(layer, source(count))
         layer = settled(layer, data)
@@ -99,4 +107,10 @@ def finish(
         most = min(MAX_ANSWERS, MAX_ENTRIES // parameter_count(layer)) // layer.outputs
         if worst <= SURE or not noisy or len(data.X) >= most:
             return found
+        # Twins have false minima, whose misfit passes for noise until there are more answers.
+        if searched < len(data.X) <= REGROWN and _has_twins(layer):
+            searched, spare = len(data.X), min(2, most_heads(*layer.skip.shape) - len(layer.heads))
+            if better(other := pruned(grown(layer, data, spare, scale, rng), data, 0), layer, data):
+                layer = other
+                continue
         count = min(most, int(len(data.X) * 1.3 * min(2, worst / SURE) ** 2))
