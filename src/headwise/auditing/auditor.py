@@ -124,7 +124,7 @@ class Auditor:
             return "not attempted", "the oracle failed"
         if target.queries and not target.past_probe:
             return "not attempted", "no method of ours could start on such answers"
-        if self._size_limit and not heads:
+        if self._size_limit:
             return "not attempted", TOO_LARGE
         return "not recovered", "no model passed the check"
 

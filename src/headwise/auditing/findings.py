@@ -107,7 +107,7 @@ class Audit:
     def _mention(self, row: Row) -> str:
         notes = []
         if row.heads and (row.outcome != "recovered" or row.heads != self.heads):
-            notes.append(f"{row.heads} of {self.heads} heads")
+            notes.append(f"{row.heads} of {self.heads} heads found")
         if row.output_change:
             notes.append(f"changes outputs by {float(f'{100 * row.output_change:.2g}'):g}%")
         name = row.setting[0].lower() + row.setting[1:]
@@ -117,10 +117,10 @@ class Audit:
 def _heading(row: Row) -> str:
     if row.outcome == "recovered":
         return "The harshest settings that did not stop recovery"
-    if row.heads:
-        return "No model passed the check, but heads were given away"
     if row.outcome == "not attempted":
         return f"Not shown to be a defence, since {row.reason}"
+    if row.heads:
+        return "No model passed the check, but heads were given away"
     if row.reason == BUDGET:
         return "Too few queries for our methods, though perhaps not for others"
     return "These stopped this attempt"
