@@ -20,7 +20,7 @@ LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
 PLAIN = 8  # queries at each length and scale
 SOFT = 5  # queries at each length for each head
 LIMITED = 128  # queries at each length, where no others can be aimed
-SHARP = 0.5  # on tokens below this scale, milder heads look alike; ordinary ones tell them apart
+ORDINARY = 2  # far from a scale of one, heads can look alike that ordinary tokens tell apart
 SETTLED = 0.8  # a head that is hard on this share of the sequences is barely tested by them
 NOISE_SLACK = 10  # the probe's figure for the noise is rough, and is taken on softer scores
 UNKNOWN = 0.05  # past this, ten times a head's uncertainty is no useful bound on its error
@@ -86,7 +86,7 @@ def check_within(
     lengths = [min(n, gateway.max_length or n) for n in LENGTHS]
     gateway.expect(LIMITED * len(lengths))
     groups = [(X := draw(LIMITED, n), gateway.ask(X, extreme=True)) for n in lengths]
-    if findings.scale < SHARP:
+    if not 1 / ORDINARY <= findings.scale <= ORDINARY:
         X = gateway.bounds.clamp(rng.standard_normal((LIMITED, lengths[0], layer.dim)))
         finite = ~not_finite(answers := gateway.ask_unchecked(X))
         groups.append((X[finite], answers[finite]))
