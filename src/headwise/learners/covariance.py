@@ -26,7 +26,8 @@ def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Atte
     noise = data.residual(layer) * np.sqrt(len(J) / max(len(J) - len(scales), 1))
     # But the fit passes through an answer that alone fixes a coordinate, and leaves it none.
     noise = np.hypot(noise, rms(noise) / 3)
-    shaken = noise[:, None] * rng.choice([-1, 1], (len(J), DRAWS))
+    signs = rng.choice([-1, 1], (len(data.X), k, DRAWS))[_first_copies(data)]
+    shaken = noise[:, None] * signs.reshape(-1, DRAWS)
     errors = lengths(_least_squares(J, shaken)) / np.sqrt(DRAWS) / scales
     errors[scales == np.inf] = UNFIXED
     *scorings, values = tangent.split(errors)
@@ -40,6 +41,13 @@ def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Atte
         worst = max(relative(norm(scoring), head.strength), relative(norm(value), head.v.norm))
         found[head] = SAFETY * max(worst, EPSILON)
     return Attempt(replace(layer, heads=tuple(found)), found)
+
+
+def _first_copies(data: Data) -> Array:
+    """For each query, the first with the same tokens and answer. Their rounding is one error."""
+    rows = np.hstack([data.X.reshape(len(data.X), -1), data.answers])
+    _, first, inverse = np.unique(rows, return_index=True, return_inverse=True, axis=0)
+    return np.asarray(first[inverse.ravel()])
 
 
 def _least_squares(J: Array, targets: Array) -> Array:
