@@ -8,6 +8,7 @@ import numpy as np
 from headwise.arrays import EPSILON, Array, floats, norm, relative
 from headwise.checking.aiming import AIMED_QUERIES
 from headwise.checking.uncertainty import Sample, uncertainty
+from headwise.models.canonical import has_twins
 from headwise.models.layer import Layer
 from headwise.models.precise import PreciseOracle
 from headwise.models.response import rounding_gain, settles, soft_inputs, softened
@@ -23,6 +24,7 @@ LIMITED = 128  # queries at each length, where no others can be aimed
 ORDINARY = 2  # far from a scale of one, heads can look alike that ordinary tokens tell apart
 SETTLED = 0.8  # a head that is hard on this share of the sequences is barely tested by them
 NOISE_SLACK = 10  # the probe's figure for the noise is rough, and is taken on softer scores
+TWINS_SLACK = 2  # but twins in a false minimum miss by little more than the noise
 UNKNOWN = 0.05  # past this, ten times a head's uncertainty is no useful bound on its error
 
 
@@ -100,9 +102,8 @@ def check_within(
         relative(norm(answers - fit(X)), norm(findings.expected(rounding_gain(fit, X))))
         for X, answers in groups
     ]
-    return verdict(
-        float(np.max([EPSILON, *errors])), widened(spread, max(misfits)), findings.noise, tol
-    )
+    spread = widened(spread, max(misfits), TWINS_SLACK if has_twins(fit) else NOISE_SLACK)
+    return verdict(float(np.max([EPSILON, *errors])), spread, findings.noise, tol)
 
 
 def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
@@ -145,9 +146,9 @@ def judge(
     return verdict(error, spread, findings.noise, tol)
 
 
-def widened(spread: Array, misfit: float) -> Array:
+def widened(spread: Array, misfit: float, slack: float = NOISE_SLACK) -> Array:
     """A fit's own figures hold only if fresh answers miss by no more than their noise."""
-    return spread * max(1, misfit / NOISE_SLACK)
+    return spread * max(1, misfit / slack)
 
 
 def verdict(error: float, spread: Array, noise: float, tol: float | None) -> Verdict:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,11 @@ def separation(a: Head, b: Head) -> float:
         if 2 * shared < 0.99 * total:
             return relative(float(np.sqrt(total - 2 * shared)), min(a.strength, b.strength))
     return relative(norm(a.scoring() - b.scoring()), min(a.strength, b.strength))
+
+
+def has_twins(layer: Layer) -> bool:
+    """Whether two heads are near enough to trade their work."""
+    return any(separation(a, b) < 0.5 for a, b in combinations(layer.heads, 2))
 
 
 def _equal(a: Head, b: Head, tol: float) -> bool:

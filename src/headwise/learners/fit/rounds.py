@@ -1,7 +1,6 @@
 """From answers to a model: grow until the noise is reached, then ask until each head is sure."""
 
 from collections.abc import Callable
-from itertools import combinations
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from headwise.learners.covariance import with_uncertainty
 from headwise.learners.descent import Data, descend
 from headwise.learners.fit.growth import better, grown, pruned
 from headwise.learners.tangent import parameter_count
-from headwise.models.canonical import canonical, separation
+from headwise.models.canonical import canonical, has_twins
 from headwise.models.layer import Layer
 
 Source = Callable[[int], Data]  # all the answers so far, with more if there are under so many
@@ -24,7 +23,6 @@ REGROWN = 20_000  # the most answers on which growth is tried again
 SEARCHING, FINISHING = 5, 10  # answers for each parameter; the second only if they are noisy
 AT_NOISE = 8  # the largest misfit that the probe's rough figure for the noise allows
 PATIENCE = 6  # rounds of growth that may fail in a row; fewer for large models
-TWINS = 0.5  # the relative distance within which two heads can trade their work
 SURE = 7e-3  # the uncertainty past which more answers are asked
 
 
@@ -79,10 +77,6 @@ def settled(layer: Layer, data: Data) -> Layer:
     return descend(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
 
 
-def _has_twins(layer: Layer) -> bool:
-    return any(separation(a, b) < TWINS for a, b in combinations(layer.heads, 2))
-
-
 def finish(
     layer: Layer,
     source: Source,
@@ -108,7 +102,7 @@ def finish(
         if worst <= SURE or not noisy or len(data.X) >= most:
             return found
         # Twins have false minima, whose misfit passes for noise until there are more answers.
-        if searched < len(data.X) <= REGROWN and _has_twins(layer):
+        if searched < len(data.X) <= REGROWN and has_twins(layer):
             searched, spare = len(data.X), min(2, most_heads(*layer.skip.shape) - len(layer.heads))
             if better(other := pruned(grown(layer, data, spare, scale, rng), data, 0), layer, data):
                 layer = other
