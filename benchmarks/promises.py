@@ -11,7 +11,7 @@ import headwise
 SIZES = [(1, 2), (2, 2), (2, 3), (3, 2), (4, 2), (4, 3), (3, 4), (8, 4), (12, 3)]
 FITTED = ("W2", "naive", "clips", "heads", "offset", "bias")  # kinds that often need Fit
 PRECISIONS = {"float64": 0.4, "float32": 0.4, "6 decimals": 0.08, "noise": 0.06, "float16": 0.06}
-FIRST = 25_000  # the tests hold some earlier seeds, so those would flatter the figures
+FIRST = 30_000  # the tests hold some earlier seeds, so those would flatter the figures
 
 
 def trial(seed):

@@ -148,7 +148,7 @@ def test_outputs_recover_across_their_range_and_are_refused_past_it(method):
 
 
 @pytest.mark.parametrize(
-    "seed", [83, 353, 609, 703, 1755, 3229, 6215, 7931, 8911, 13727, 15112, 23179]
+    "seed", [83, 353, 609, 703, 1755, 3229, 6215, 7931, 8911, 13727, 15112, 23179, 29669]
 )
 def test_mixed_runs_in_which_a_fit_can_mistake_a_head(seed):
     assert not promises.trial(seed)[1]

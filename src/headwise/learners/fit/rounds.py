@@ -101,8 +101,8 @@ def finish(
         most = min(MAX_ANSWERS, MAX_ENTRIES // parameter_count(layer)) // layer.outputs
         if worst <= SURE or not noisy or len(data.X) >= most:
             return found
-        # Twins have false minima, whose misfit passes for noise until there are more answers.
-        if searched < len(data.X) <= REGROWN and has_twins(layer):
+        # Like heads have false minima, whose misfit passes for noise until there are more answers.
+        if searched < len(data.X) <= REGROWN and (layer.dim == 1 or has_twins(layer)):
             searched, spare = len(data.X), min(2, most_heads(*layer.skip.shape) - len(layer.heads))
             if better(other := pruned(grown(layer, data, spare, scale, rng), data, 0), layer, data):
                 layer = other
