@@ -40,7 +40,7 @@ class Checkpoint:
             raise TypeError(f"checkpoint must be a path, not {path!r}")
         self.path, self._wanted = Path(path), {"problem": problem, "dim": dim, "seed": seed}
         self.facts: dict[str, Any] = {}
-        self._logging = False
+        self._logging, self._careful_from = False, np.inf
         self._batch = lru_cache(4)(self._read_batch)
 
     def __enter__(self) -> Self:
@@ -79,6 +79,7 @@ class Checkpoint:
         with self._reporting():
             if self._careful_from <= time.monotonic():
                 self._db.execute("PRAGMA synchronous = NORMAL")
+                self._careful_from = np.inf
             if not self._logging:  # a write-ahead log needs no wait for the disk on each batch
                 self._db.execute("PRAGMA journal_mode = WAL")
                 self._logging = True
@@ -137,8 +138,9 @@ class Checkpoint:
             )
         self._load()
         run("COMMIT")
-        self._careful_from = time.monotonic() + GRACE * (not len(self._keys))
-        run(f"PRAGMA synchronous = {'NORMAL' if len(self._keys) else 'OFF'}")
+        resumed = len(self._keys) > 0
+        run(f"PRAGMA synchronous = {'NORMAL' if resumed else 'OFF'}")
+        self._careful_from = np.inf if resumed else time.monotonic() + GRACE
 
     def _load(self) -> None:
         if self._db.execute("PRAGMA quick_check").fetchone() != ("ok",):
