@@ -54,3 +54,12 @@ def hard_layer(kind, dim, heads, dtype, rng):
     answer = plain_attention(**parts, dtype=dtype, stable=kind != "naive exp")
     limit = float(kind.removeprefix("clips at ")) if kind.startswith("clips") else np.inf
     return lambda X: answer(X.clip(-limit, limit)), headwise.Attention(**parts)
+
+
+def coarsened(exact, precision, rng):
+    """The oracle with its answers rounded, or with noise added, as `precision` says."""
+    return {
+        "6 decimals": lambda X: exact(X).round(6),
+        "noise": lambda X: exact(X) + rng.normal(0, 1e-4, len(X)),
+        "float16": lambda X: exact(X).astype(np.float16),
+    }.get(precision, exact)

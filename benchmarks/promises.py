@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 from harness import Table, attempt, broken_promises, in_parallel
-from kinds import KINDS, hard_layer
+from kinds import KINDS, coarsened, hard_layer
 
 import headwise
 
@@ -25,11 +25,7 @@ def trial(seed):
     if (dim < heads and kind == "disjoint coordinates") or (dim == 1 and kind == "rank 1"):
         kind = "random"
     exact, truth = hard_layer(kind, dim, heads, "float32" if precision == "float32" else float, rng)
-    oracle = {
-        "6 decimals": lambda X: exact(X).round(6),
-        "noise": lambda X: exact(X) + rng.normal(0, 1e-4, len(X)),
-        "float16": lambda X: exact(X).astype(np.float16),
-    }.get(precision, exact)
+    oracle = coarsened(exact, precision, rng)
     if (result := attempt(headwise.recover, oracle, dim, rng=rng.spawn(1)[0])) is None:
         return precision, None, []
     found = headwise.compare(result.model, truth)

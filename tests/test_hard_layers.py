@@ -1,11 +1,12 @@
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import promises
 import pytest
 import torch
 from harness import plain_attention, random_weights
-from kinds import KINDS, hard_layer
+from kinds import KINDS, coarsened, hard_layer
 from reference import MINILM, assert_promises, multihead, oracle, weights
 
 from headwise import (
@@ -147,8 +148,20 @@ def test_outputs_recover_across_their_range_and_are_refused_past_it(method):
             recover(plain_attention(W, size * v, float), 3, method=method, rng=0)
 
 
-@pytest.mark.parametrize(
-    "seed", [83, 353, 609, 703, 1755, 3229, 6215, 7931, 8911, 13727, 15112, 23179, 29669]
-)
-def test_mixed_runs_in_which_a_fit_can_mistake_a_head(seed):
-    assert not promises.trial(seed)[1]
+MISTAKABLE = json.loads((Path(__file__).parent / "data" / "mistakable-layers.json").read_text())
+
+
+@pytest.mark.parametrize("case", MISTAKABLE, ids=lambda case: case["name"])
+def test_layers_in_which_a_fit_can_mistake_a_head(case):
+    """Each once broke a promise. Those that the answers determine must be recovered."""
+    dtype = "float32" if case["answers"] == "float32" else "float64"
+    parts = {name: np.array(value, dtype) for name, value in case["weights"].items()}
+    exact, limit = plain_attention(**parts, dtype=dtype), case["clip"] or np.inf
+    noise, seed = np.random.default_rng(0), np.random.SeedSequence([case["seed"], 5000]).spawn(1)[0]
+    target = coarsened(lambda X: exact(X.clip(-limit, limit)), case["answers"], noise)
+    try:
+        result = recover(target, parts["W"].shape[1], rng=seed)
+    except RecoveryError:
+        assert not case["returns"]
+    else:
+        assert_promises(result, Attention(**parts))

@@ -1,4 +1,4 @@
-from contextlib import suppress
+from contextlib import nullcontext
 from decimal import Decimal
 from fractions import Fraction
 
@@ -213,7 +213,8 @@ def test_global_precisions_are_as_found_even_inside_the_oracle(fails_after):
         return precise(X) if counted.queries < fails_after else None
 
     counted = Counted(target)
-    with mp.workprec(71), flint.ctx.workprec(83), suppress(OracleError):
+    outcome = pytest.raises(OracleError) if fails_after < np.inf else nullcontext()
+    with mp.workprec(71), flint.ctx.workprec(83), outcome:
         try:
             recover(counted, 3, rng=0)
         finally:
@@ -230,9 +231,13 @@ def test_too_few_digits_fall_back_on_isolation():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_on_floats_it_raises_or_keeps_its_promises(seed):
-    parts = weights(3, 2 + seed % 3, seed)
-    with suppress(RecoveryError):
+    heads = 2 + seed % 3
+    parts = weights(3, heads, seed)
+    try:
         result = recover(oracle(parts), 3, method=Interpolation(direct=True), rng=seed)
+    except RecoveryError:
+        assert heads > 2  # float64 has digits enough for two heads
+    else:
         assert result.model.W.dtype == np.float64
         assert_promises(result, Attention(**parts))
 
