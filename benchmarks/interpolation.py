@@ -9,9 +9,9 @@ from harness import Meter, Table, alone, peak_gigabytes, random_weights
 from mpmath import mp
 
 import headwise
-from headwise import experiments
 from headwise.learners.interpolation import Interpolator
 from headwise.oracle.gateway import Gateway
+from headwise.paper import experiments
 
 
 def accuracy():

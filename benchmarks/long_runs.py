@@ -11,7 +11,7 @@ import numpy as np
 from harness import MINILM, Meter, Table, plain_attention, random_weights
 
 import headwise
-from headwise.cli.running import executor_for
+from headwise.cli.executors import executor_for
 
 KILLS = 10  # for each learner
 

@@ -16,7 +16,7 @@ from headwise import (
 from headwise.checking.labels import check_labels
 from headwise.models.attention import unwrap
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.labels import probe_labels
+from headwise.probing.labels import probe_labels
 
 
 def labels(parts):

@@ -18,11 +18,11 @@ from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
 from headwise.models.attention import Attention
 from headwise.models.comparison import compare, distance, equivalent
+from headwise.models.distinguishing import distinguish
 from headwise.models.transformer import Transformer, load
-from headwise.models.witness import distinguish
+from headwise.paper.enclosures import enclose
 from headwise.recovery import recover, recover_from_labels, recover_transformer, verify
-from headwise.result import Recovery
-from headwise.stability import enclose
+from headwise.recovery.result import Recovery
 
 __all__ = [
     "Attention",

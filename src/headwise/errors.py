@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from headwise.result import Recovery
+    from headwise.recovery.result import Recovery
 
 
 class HeadwiseError(Exception):

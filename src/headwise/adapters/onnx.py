@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headwise.adapters.extras import require
 from headwise.arguments import readout_vector, whole
 from headwise.arrays import Array, dots
 from headwise.errors import FormatError, OracleError
+from headwise.extras import require
 
 TYPES = {"tensor(double)": np.float64, "tensor(float)": np.float32, "tensor(float16)": np.float16}
 LENGTHS = (1, 2, 3, 9)

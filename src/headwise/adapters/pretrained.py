@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
-from headwise.adapters.extras import require
 from headwise.adapters.torch import TorchOracle, float_type, from_torch
 from headwise.arguments import whole
+from headwise.extras import require
 
 if TYPE_CHECKING:
     import torch

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
-from headwise.adapters.extras import require
 from headwise.arguments import readout_vector, real_array, whole
 from headwise.arrays import Array, dots
 from headwise.errors import OracleError
+from headwise.extras import require
 
 if TYPE_CHECKING:
     import torch

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headwise.adapters.extras import require
 from headwise.adapters.pretrained import attention_module
 from headwise.arguments import readout_vector, real_array
 from headwise.arrays import Array
+from headwise.extras import require
 from headwise.models.attention import Attention, wrap
 from headwise.models.layer import Head, Layer, Matrix
 

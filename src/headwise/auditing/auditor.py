@@ -8,7 +8,6 @@ from headwise.arrays import Array, floats, lengths, norm, relative
 from headwise.auditing.findings import BUDGET, NEARLY, Outcome, Row
 from headwise.auditing.settings import Setting
 from headwise.errors import BudgetExceeded, HeadwiseError, OracleError, RecoveryError
-from headwise.failures import HINT
 from headwise.learners.fit.rounds import too_large
 from headwise.learners.isolation import Isolation
 from headwise.models.comparison import compare
@@ -17,7 +16,8 @@ from headwise.oracle.calls import Oracle
 from headwise.oracle.gateway import Gateway
 from headwise.progress import Progress, Reporter, reporter
 from headwise.recovery import recover
-from headwise.result import Recovery
+from headwise.recovery.failures import HINT
+from headwise.recovery.result import Recovery
 
 TOO_LARGE = "the layer is too large for Fit, our method for coarse answers and short tokens"
 

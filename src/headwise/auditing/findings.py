@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from headwise.adapters.extras import require
+from headwise.extras import require
 from headwise.models.files import write_whole
 from headwise.tables import text_table
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from headwise.arguments import largest_norm, whole
 from headwise.arrays import Array
-from headwise.oracle.bounds import Bounds
+from headwise.oracle.domain import Domain
 
 Kind = Literal["none", "decimals", "noise", "max_norm", "max_queries"]
 
@@ -42,7 +42,7 @@ class Setting:
         return self.value if self.kind == "max_queries" else math.inf
 
     def inputs(self, X: Array) -> Array:
-        return Bounds(self.value).clamp(X) if self.kind == "max_norm" else X
+        return Domain(self.value).project(X) if self.kind == "max_norm" else X
 
     def outputs(self, answers: Array, rng: np.random.Generator) -> Array:
         if self.kind == "decimals":

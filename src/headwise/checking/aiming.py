@@ -30,16 +30,18 @@ class Aimer:
         u = u - dots(u, keys)[:, None] * along + SCORES[:, None, None] * along
         own, size = lengths(head.v.after(u[1])), lengths(u[1])
 
-        stir, moved = own.copy(), np.zeros(CANDIDATES)
+        interference, moved = own.copy(), np.zeros(CANDIDATES)
         for other, other_keys in zip(self._heads, every, strict=True):
             if other is not head:
                 weight = expit(dots(u, other_keys) - np.log(2))
                 moved = np.maximum(moved, np.ptp(weight, axis=0))
                 # A soft head adds its own score's error, which grows with the radius.
                 soft = (weight * (1 - weight)).max(axis=0) * lengths(other_keys) * size
-                stir += soft * size * other.v.norm / np.sqrt(d)
+                interference += soft * size * other.v.norm / np.sqrt(d)
         with np.errstate(all="ignore"):
-            quality = np.nan_to_num(np.minimum(own, np.median(own)) * own / stir) * (moved < 0.25)
+            quality = np.nan_to_num(np.minimum(own, np.median(own)) * own / interference) * (
+                moved < 0.25
+            )
         best = np.argsort(-quality)[:AIMS]
         if d == 1 or not quality[best].all():
             return None

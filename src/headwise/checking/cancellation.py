@@ -4,7 +4,7 @@ import numpy as np
 
 from headwise.arrays import Array, orthonormal, svd
 from headwise.models.layer import Head, Layer, Matrix
-from headwise.models.response import pulls, rounding_gain, soft_inputs
+from headwise.models.response import rounding_gain, score_derivatives, soft_inputs
 
 DIM = 4  # what cancels in the whole space cancels in a subspace too, so a small one errs safely
 
@@ -24,7 +24,7 @@ def cancellation(layer: Layer, rng: np.random.Generator) -> Array:
         return np.asarray(np.kron(tokens[:, None], np.eye(small.outputs)))
 
     def derivatives(head: Head) -> Array:
-        by_scoring = (pulls(head, X).mT @ X)[..., None] * q[:, None, None]
+        by_scoring = (score_derivatives(head, X).mT @ X)[..., None] * q[:, None, None]
         return np.dstack(
             [by_scoring.reshape(len(X), small.outputs, -1), by_value(head.mean_token(X))]
         )

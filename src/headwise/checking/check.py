@@ -11,18 +11,18 @@ from headwise.checking.uncertainty import Sample, uncertainty
 from headwise.models.canonical import has_twins
 from headwise.models.layer import Layer
 from headwise.models.precise import PreciseOracle
-from headwise.models.response import rounding_gain, settles, soft_inputs, softened
+from headwise.models.response import rounding_gain, saturated, soft_inputs, softened
 from headwise.oracle.calls import not_finite
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.probe import LARGE, Findings
 from headwise.precision import working
+from headwise.probing import LARGE, Findings
 
 LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
 PLAIN = 8  # queries at each length and scale
 SOFT = 5  # queries at each length for each head
 LIMITED = 128  # queries at each length, where no others can be aimed
 ORDINARY = 2  # far from a scale of one, heads can look alike that ordinary tokens tell apart
-SETTLED = 0.8  # a head that is hard on this share of the sequences is barely tested by them
+SATURATED = 0.8  # a head that is hard on this share of the sequences is barely tested by them
 NOISE_SLACK = 10  # the probe's figure for the noise is rough, and is taken on softer scores
 TWINS_SLACK = 2  # but twins in a false minimum miss by little more than the noise
 UNKNOWN = 0.05  # past this, ten times a head's uncertainty is no useful bound on its error
@@ -49,8 +49,10 @@ def check(
     heads = layer.rounded.heads
     # The plain groups owe nothing to the model, so they also meet heads that it lacks.
     groups = [[s * rng.standard_normal((PLAIN, n, layer.dim)) for n in lengths] for s in scales]
-    if findings.loud > LARGE * findings.scale:  # on those, the heads are lost beside the offset
-        groups += [[np.hstack([findings.loud * X[:, :-1], X[:, -1:]]) for X in groups[0]]]
+    if (
+        findings.large_scale > LARGE * findings.scale
+    ):  # on those, the heads are lost beside the offset
+        groups += [[np.hstack([findings.large_scale * X[:, :-1], X[:, -1:]]) for X in groups[0]]]
     groups += [[soft_inputs(head, SOFT, n, 2.0, rng) for n in lengths] for head in heads]
     gateway.expect(sum(len(X) for g in groups for X in g) + AIMED_QUERIES * len(heads))
 
@@ -58,7 +60,7 @@ def check(
     samples = []
     for parts in zip(*groups, strict=True):  # one batch for each length
         ordinary = ask(parts[0])
-        gateway.witness_next("check")  # a replayed check is worth only what these confirm
+        gateway.spot_check_next("check")  # a replayed check is worth only what these confirm
         answers = np.concatenate([ordinary, ask(np.concatenate(parts[1:]), extreme=True)])
         samples.append(sample(np.concatenate(parts), answers))
     labels = np.repeat(np.arange(len(groups)), [len(group[0]) for group in groups])
@@ -82,28 +84,30 @@ def check_within(
     rng: np.random.Generator,
     draw: Callable[[int, int], Array],
     fit: Layer,
-    spread: Array,
+    uncertainties: Array,
 ) -> Verdict:
-    """The check on limited inputs, which `draw` gives, of a model whose `spread` is from `fit`."""
+    """The check on limited inputs, which `draw` gives, of a model whose `uncertainties` is from `fit`."""
     lengths = [min(n, gateway.max_length or n) for n in LENGTHS]
     gateway.expect(LIMITED * len(lengths))
     groups = [(X := draw(LIMITED, n), gateway.ask(X, extreme=True)) for n in lengths]
     if not 1 / ORDINARY <= findings.scale <= ORDINARY:
-        X = gateway.bounds.clamp(rng.standard_normal((LIMITED, lengths[0], layer.dim)))
+        X = gateway.domain.project(rng.standard_normal((LIMITED, lengths[0], layer.dim)))
         finite = ~not_finite(answers := gateway.ask_unchecked(X))
         groups.append((X[finite], answers[finite]))
     errors = [relative(norm(answers - layer.rounded(X)), norm(answers)) for X, answers in groups]
     # Noise can swamp the answers to these small tokens, so they judge the heads and not `error`.
     for head in fit.heads:
-        if settles(head, groups[0][0]).mean() > SETTLED:
+        if saturated(head, groups[0][0]).mean() > SATURATED:
             X = softened(head, draw(LIMITED // 4, lengths[0]))
             groups.append((X, gateway.ask(X, extreme=True)))
     misfits = [
         relative(norm(answers - fit(X)), norm(findings.expected(rounding_gain(fit, X))))
         for X, answers in groups
     ]
-    spread = widened(spread, max(misfits), TWINS_SLACK if has_twins(fit) else NOISE_SLACK)
-    return verdict(float(np.max([EPSILON, *errors])), spread, findings.noise, tol)
+    uncertainties = widened(
+        uncertainties, max(misfits), TWINS_SLACK if has_twins(fit) else NOISE_SLACK
+    )
+    return verdict(float(np.max([EPSILON, *errors])), uncertainties, findings.noise, tol)
 
 
 def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
@@ -142,21 +146,23 @@ def judge(
         return relative(missed, norm(np.concatenate([sample.answers[rows] for sample in samples])))
 
     error = float(np.max([*map(group_error, np.unique(labels)), min(EPSILON, findings.noise)]))
-    spread = uncertainty(layer, samples, findings, follow_up, rng, fitted)
-    return verdict(error, spread, findings.noise, tol)
+    uncertainties = uncertainty(layer, samples, findings, follow_up, rng, fitted)
+    return verdict(error, uncertainties, findings.noise, tol)
 
 
-def widened(spread: Array, misfit: float, slack: float = NOISE_SLACK) -> Array:
+def widened(uncertainties: Array, misfit: float, slack: float = NOISE_SLACK) -> Array:
     """A fit's own figures hold only if fresh answers miss by no more than their noise."""
-    return spread * max(1, misfit / slack)
+    return uncertainties * max(1, misfit / slack)
 
 
-def verdict(error: float, spread: Array, noise: float, tol: float | None) -> Verdict:
+def verdict(error: float, uncertainties: Array, noise: float, tol: float | None) -> Verdict:
     limit = min(noise ** (1 / 3), 0.1) if tol is None else tol
     objection = None
     if not error <= limit:
         objection = f"the model's outputs are off by {error:.1e}, and tol is {limit:.1e}"
-    elif not np.all(spread <= UNKNOWN):
-        h = int(np.argmax(spread))
-        objection = f"the answers do not confirm head {h}: its uncertainty is {spread[h]:.1e}"
-    return Verdict(error, spread, objection)
+    elif not np.all(uncertainties <= UNKNOWN):
+        h = int(np.argmax(uncertainties))
+        objection = (
+            f"the answers do not confirm head {h}: its uncertainty is {uncertainties[h]:.1e}"
+        )
+    return Verdict(error, uncertainties, objection)

@@ -8,7 +8,7 @@ from headwise.arrays import Array, norm, relative
 from headwise.checking.check import LENGTHS, Verdict, verdict, widened
 from headwise.models.layer import Layer
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.labels import LabelFindings, straddle
+from headwise.probing.labels import LabelFindings, straddle
 
 POINTS = 40  # on the boundary, at each length
 
@@ -18,7 +18,7 @@ def check_labels(
     gateway: Gateway,
     findings: LabelFindings,
     tol: float | None,
-    spread: Array,
+    uncertainties: Array,
     rng: np.random.Generator,
 ) -> Verdict:
     """The error is the model's output where the oracle's is zero, or has the other sign."""
@@ -31,4 +31,4 @@ def check_labels(
         typical = np.concatenate([-layer(wide.below), layer(wide.above)])
         missed = np.concatenate([layer(near.below), layer(near.above), typical.clip(max=0)])
         error = max(error, relative(norm(missed), norm(typical)) if typical.any() else np.inf)
-    return verdict(error, widened(spread, error / findings.noise), findings.noise, tol)
+    return verdict(error, widened(uncertainties, error / findings.noise), findings.noise, tol)

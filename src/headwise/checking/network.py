@@ -7,7 +7,7 @@ from headwise.checking.check import Verdict, verdict
 from headwise.models.layer import Layer
 from headwise.models.network import Network, on_kinks, token_size
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.probe import Findings
+from headwise.probing import Findings
 
 LENGTHS = (1, 2, 3, 8, 30)
 PLAIN = 40  # queries at each length and scale
@@ -20,11 +20,11 @@ def check_network(
     gateway: Gateway,
     findings: Findings,
     tol: float | None,
-    spread: Array,
+    uncertainties: Array,
     seen: list[tuple[Array, Array]],
     rng: np.random.Generator,
 ) -> Verdict:
-    """`spread` is the uncertainty of `odd`, whose values the network's units give a second time.
+    """`uncertainties` is the uncertainty of `odd`, whose values the network's units give a second time.
 
     `seen` gathers every check's answers, so that a retry cannot pass by missing a rare fault.
     """
@@ -32,11 +32,11 @@ def check_network(
     gateway.expect(2 * PLAIN * len(LENGTHS) + ON_KINK * len(network.w))
     scales = np.repeat([1, size], PLAIN)[:, None, None]
     groups = [
-        gateway.bounds.clamp(scales * rng.standard_normal((len(scales), length, d)))
+        gateway.domain.project(scales * rng.standard_normal((len(scales), length, d)))
         for length in sorted({min(n, gateway.max_length or n) for n in LENGTHS})
     ]
     ends = size * rng.standard_normal((2, ON_KINK * len(network.w), 3, d))
-    groups.append(on_kinks(network, *gateway.bounds.clamp(2 * ends) / 2))
+    groups.append(on_kinks(network, *gateway.domain.project(2 * ends) / 2))
 
     missed, sizes = [], []
     seen += [(X, gateway.ask(X, extreme=True)[:, 0]) for X in groups]
@@ -51,4 +51,4 @@ def check_network(
     moved = [
         norm(a.v.dense() - b.v.dense()) / b.v.norm for a, b in zip(values, odd.heads, strict=True)
     ]
-    return verdict(error, spread + moved, findings.noise, tol)
+    return verdict(error, uncertainties + moved, findings.noise, tol)

@@ -13,8 +13,8 @@ from headwise.checking.aiming import AIMS, Aimer
 from headwise.checking.cancellation import cancellation
 from headwise.models.canonical import separation
 from headwise.models.layer import Head, Layer, Matrix
-from headwise.models.response import pulls, rounding_gain
-from headwise.oracle.probe import Findings
+from headwise.models.response import rounding_gain, score_derivatives
+from headwise.probing import Findings
 
 FARTHEST = 1e12  # past this radius a float64 token cannot be put on a boundary
 PARTED = 1e-4  # for heads this far apart, float64 can work out what cancels
@@ -93,16 +93,18 @@ def _ordinary(head: Head, v: Matrix, samples: list[Sample], weights: list[Array]
     missed, within, by_value, by_scoring, by_size = [], [], [], [], []
     span = np.linalg.qr(v.factors[1].T)[0] if len(v.factors) == 2 else None
     for sample, weight in zip(samples, weights, strict=True):
-        X, pull = sample.X, pulls(head, sample.X)
+        X, derivative = sample.X, score_derivatives(head, sample.X)
         u = X - X[:, -1:]
-        by_key = np.sqrt(np.abs(np.sum((pull @ pull.mT) * (u @ u.mT), axis=(1, 2))))
+        by_key = np.sqrt(np.abs(np.sum((derivative @ derivative.mT) * (u @ u.mT), axis=(1, 2))))
         missed.append(weight * norms(sample.residual))
         within.append(missed[-1] if span is None else weight * norms(sample.residual @ span))
         by_value.append(weight * lengths(head.mean_token(X) - X[:, -1]))
         by_scoring.append(weight * by_key * _reach(X[:, -1]))
         # An error along the key moves no boundary, so where scores are sharp it shows far less.
         along = dots(u, unit(head.keys(X[:, -1]))[:, None]) * np.sqrt(u.shape[2])
-        by_size.append(weight * lengths((pull * along[..., None]).sum(axis=1)) * _reach(X[:, -1]))
+        by_size.append(
+            weight * lengths((derivative * along[..., None]).sum(axis=1)) * _reach(X[:, -1])
+        )
     scoring = norm(np.concatenate(by_scoring))
     if head.strength:
         scoring = min(scoring, SAFETY * norm(np.concatenate(by_size)))  # this is the worst case
@@ -119,9 +121,9 @@ def _aimed(head: Head, aims: Array, follow_up: Callable[[Array], Sample]) -> flo
     off, even, on = follow_up(X).residual.reshape(*aims.shape[:2], -1)
     q = aims[1, :, -1]
     u = aims[1, :, 0] - q
-    size, loud = lengths(u) / np.sqrt(u.shape[1]), lengths(head.v.after(u))
+    size, value_size = lengths(u) / np.sqrt(u.shape[1]), lengths(head.v.after(u))
     value = _ratio(norm(norms(on - off) / size), np.sqrt(AIMS) * head.v.norm)
-    shift = 4 * norms(even - (on + off) / 2) / loud
+    shift = 4 * norms(even - (on + off) / 2) / value_size
     if np.median(shift) > 0.5:  # the boundary is elsewhere, by more than a weight can show
         return 1.0
     return max(value, _ratio(norm(shift), norm(size * _reach(q)) * head.strength))

@@ -8,7 +8,6 @@ from typing import Annotated, TypeVar
 import numpy as np
 from typer import Option
 
-from headwise.adapters.extras import require
 from headwise.arrays import Array
 from headwise.auditing import trials
 from headwise.cli.output import AsJson, Seed, reporting, require_writable
@@ -24,6 +23,7 @@ from headwise.cli.targets import (
     kind_of,
     open_target,
 )
+from headwise.extras import require
 
 Number = TypeVar("Number", int, float)
 

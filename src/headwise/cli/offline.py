@@ -9,9 +9,9 @@ from typer import Argument, Option
 from headwise.arguments import step_size, tolerance, whole_digits
 from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
 from headwise.learners.interpolation.schedule import draw_schedule
-from headwise.offline.answers import read_answer_file
-from headwise.offline.plan import read_plan, write_plan
-from headwise.offline.solve import solve_plan
+from headwise.paper.answers import read_answer_file
+from headwise.paper.plan import read_plan, write_plan
+from headwise.paper.solve import solve_plan
 
 
 def plan(

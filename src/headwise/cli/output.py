@@ -17,7 +17,7 @@ from headwise.errors import HeadwiseError, OracleError, RecoveryError
 from headwise.models.attention import unwrap
 from headwise.models.files import write
 from headwise.models.transformer import Transformer, attention_of, to_stored
-from headwise.result import Recovery
+from headwise.recovery.result import Recovery
 from headwise.tables import text_table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from headwise import recovery
+from headwise.cli.executors import FirstHere, executor_for
 from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
-from headwise.cli.running import FirstHere, executor_for
 from headwise.cli.targets import (
     Dim,
     Dtype,

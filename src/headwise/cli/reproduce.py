@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.progress import track
 from typer import Option
 
-from headwise import experiments
 from headwise.cli.output import AsJson, reporting
-from headwise.experiments import PAPER_BINARY64, PAPER_LARGEST, SIZES
+from headwise.paper import experiments
+from headwise.paper.experiments import PAPER_BINARY64, PAPER_LARGEST, SIZES
 
 QUICK, FULL = 5, 100
 

@@ -18,6 +18,6 @@ class Attempt:
     draw: Callable[[int, int], Array] | None = None  # so many fresh sequences of a length
     fit: Layer | None = None  # the fit that the uncertainty rests on, if it is not `layer`
 
-    def figures(self, layer: Layer) -> Array:
+    def standard_errors(self, layer: Layer) -> Array:
         """For a canonical form's heads. Those that it merged were not told apart, and have none."""
         return np.array([self.uncertainty.get(head, np.inf) for head in layer.heads])

@@ -8,13 +8,13 @@ import numpy as np
 from headwise.arrays import lengths, norm, orthonormal, rms
 from headwise.errors import RecoveryError, Setback
 from headwise.learners.attempt import Attempt
-from headwise.learners.covariance import with_uncertainty
-from headwise.learners.descent import Data
 from headwise.learners.fit.growth import pruned
-from headwise.learners.fit.rounds import queries_for, search, settled
+from headwise.learners.fit.rounds import converged, queries_for, search
+from headwise.least_squares.covariance import with_uncertainty
+from headwise.least_squares.descent import Data
 from headwise.models.layer import Layer
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.labels import NO_SUM, Brackets, LabelFindings, straddle
+from headwise.probing.labels import NO_SUM, Brackets, LabelFindings, straddle
 
 HIDDEN = 1e3  # a misfit past this is no error in the figure for the noise
 ROUGH = 12  # halvings while the heads are sought; only the last fit needs all the bits
@@ -29,13 +29,13 @@ def learn_from_labels(
     linear = Layer((), findings.linear[:, None], np.array([findings.offset]))
     layer = search(linear, points.rough, findings.scale, False, rng)
     exact = points.fine(queries_for(layer, len(layer.heads), FINISHING))
-    layer = settled(layer, exact)
+    layer = converged(layer, exact)
     if exact.misfit(layer) > HIDDEN:  # a head that is too faint for the rough points
         with suppress(Setback):  # or a softmax that is less precise than the rest
             layer = search(
                 layer, lambda wanted: points.fine(wanted // 2), findings.scale, False, rng
             )
-            layer = settled(layer, exact := points.fine(0))
+            layer = converged(layer, exact := points.fine(0))
     return _normalised(with_uncertainty(pruned(layer, exact, floor=0), exact, rng))
 
 
@@ -81,5 +81,5 @@ def _normalised(found: Attempt) -> Attempt:
     if not total > min(20 * unsure, 1e-3):
         raise RecoveryError(NO_SUM.format("only a residual connection moves single tokens"))
     layer = found.layer.projected(np.array([[1 / total]]))
-    errors = np.hypot(found.figures(found.layer), unsure / total)
+    errors = np.hypot(found.standard_errors(found.layer), unsure / total)
     return replace(found, layer=layer, uncertainty=dict(zip(layer.heads, errors, strict=True)))

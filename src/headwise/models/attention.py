@@ -11,7 +11,6 @@ import numpy as np
 from mpmath import mp
 from numpy.typing import ArrayLike
 
-from headwise.adapters.extras import require
 from headwise.arguments import (
     Seed,
     optional_whole,
@@ -22,6 +21,7 @@ from headwise.arguments import (
     whole_digits,
 )
 from headwise.arrays import Array, dyadic, read_only
+from headwise.extras import require
 from headwise.models.canonical import canonical
 from headwise.models.files import Stored, write
 from headwise.models.layer import Head, Layer, Matrix
@@ -29,7 +29,7 @@ from headwise.models.precise import PreciseOracle
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, balls, digits_held, mpfs
 
 if TYPE_CHECKING:
-    from headwise.adapters.export import AttentionModule
+    from headwise.models.torch_modules import AttentionModule
 
 
 class Attention:
@@ -169,7 +169,7 @@ class Attention:
         Position i attends to the tokens up to i if `causal`, and else to all of them.
         """
         require("torch")
-        from headwise.adapters.export import AttentionModule
+        from headwise.models.torch_modules import AttentionModule
 
         return AttentionModule(self._layer.rounded, self._scalar, causal)
 

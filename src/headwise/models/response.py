@@ -25,19 +25,19 @@ def soft_inputs(
     return X
 
 
-def settles(head: Head, X: Array) -> Array:
+def saturated(head: Head, X: Array) -> Array:
     """Whether `head` attends to one token alone, in each sequence."""
     return np.asarray(head.weights(X).max(axis=1) > 0.9)
 
 
 def softened(head: Head, X: Array) -> Array:
     """Each sequence, halved until `head` is soft on it. So it stays within any bounds."""
-    while (hard := settles(head, X)).any():
+    while (hard := saturated(head, X)).any():
         X = np.where(hard[:, None, None], X / 2, X)
     return X
 
 
-def pulls(head: Head, X: Array) -> Array:
+def score_derivatives(head: Head, X: Array) -> Array:
     """The derivative of the output by each token's score, (batch, n, k)."""
     weights, values = head.weights(X)[..., None], head.v.after(X)
     return np.asarray(weights * (values - (weights * values).sum(axis=1, keepdims=True)))
@@ -47,7 +47,7 @@ def rounding_gain(layer: Layer, X: Array) -> Array:
     """Each output's likely rounding error, in units of the arithmetic's relative error.
 
     A dot product's error is about that of one of its typical values, |x||y|/√d. A score's
-    error reaches the output through its pull.
+    error reaches the output through its derivative.
     """
     sizes = lengths(X) / np.sqrt(layer.dim)
     variance = norm(layer.offset) ** 2 + (sizes[:, -1] * norm(layer.skip)) ** 2
@@ -55,6 +55,6 @@ def rounding_gain(layer: Layer, X: Array) -> Array:
         values = dots(head.weights(X), sizes) * head.v.norm
         # A key is rounded at the size of its terms, even where they cancel.
         keys = np.hypot(head.W.norm * sizes[:, -1], norm(head.bias))
-        scores = lengths(lengths(pulls(head, X)) * sizes) * keys
+        scores = lengths(lengths(score_derivatives(head, X)) * sizes) * keys
         variance = variance + values**2 + scores**2
     return np.asarray(np.sqrt(variance))

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headwise.adapters.extras import require
 from headwise.arguments import real_array, tokens, whole_digits
 from headwise.arrays import Array, read_only
+from headwise.extras import require
 from headwise.models.attention import Attention, unwrap, wrap
 from headwise.models.files import Stored, read, write
 from headwise.models.network import Network
@@ -19,7 +19,7 @@ from headwise.models.precise import PreciseOracle
 from headwise.precision import balls, mpfs, working
 
 if TYPE_CHECKING:
-    from headwise.adapters.export import TransformerModule
+    from headwise.models.torch_modules import TransformerModule
 
 
 class Transformer:
@@ -96,7 +96,7 @@ class Transformer:
     def to_torch(self, causal: bool = True) -> TransformerModule:
         """A float64 torch module that maps (batch, n, dim) to every position's output."""
         require("torch")
-        from headwise.adapters.export import TransformerModule
+        from headwise.models.torch_modules import TransformerModule
 
         return TransformerModule(self._network, causal)
 

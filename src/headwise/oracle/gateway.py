@@ -9,10 +9,10 @@ import numpy as np
 from headwise.arguments import dimension, largest_norm, optional_whole
 from headwise.arrays import Array, floats, lengths
 from headwise.errors import BudgetExceeded, OracleError, RecoveryError, Setback
-from headwise.oracle import jobs, witnesses
-from headwise.oracle.bounds import Bounds
+from headwise.oracle import jobs, spot_checks
 from headwise.oracle.calls import Caller, Oracle, not_finite, require_finite
 from headwise.oracle.checkpoint import Checkpoint, keys_of
+from headwise.oracle.domain import Domain
 from headwise.oracle.packing import unpack
 from headwise.oracle.workers import Workers, freeze, thaw
 from headwise.precision import balls, digits_held
@@ -41,7 +41,7 @@ class Gateway:
             raise TypeError(f"the oracle must be callable, not {type(oracle).__name__}")
         self.dim = dimension(dim, getattr(oracle, "dim", None))
         self.max_length = optional_whole("max_length", max_length, SHORTEST_LIMIT)
-        self.bounds = Bounds(largest_norm(max_norm))
+        self.domain = Domain(largest_norm(max_norm))
         self._max_queries = optional_whole("max_queries", max_queries, 0)
         self._batch_size = optional_whole("batch_size", batch_size, 1)
         self.caller, self._report = Caller(oracle, labels), report
@@ -94,7 +94,7 @@ class Gateway:
         """The answers to X, which may hold NaN or infinity."""
         return floats(self._answers(X.copy()))
 
-    def digest(self, work: Iterable[jobs.Job]) -> Iterator[Any]:
+    def run_jobs(self, work: Iterable[jobs.Job]) -> Iterator[Any]:
         """Each job's result, in order."""
 
         def answers(job: jobs.Job) -> Iterator[Array]:
@@ -112,11 +112,11 @@ class Gateway:
             return result
 
         if not self.workers:
-            return (job.digest(answers(job)) for job in work)
+            return (job.decode(answers(job)) for job in work)
         if self._store or self._view:  # then the answers must pass through here
             frozen = ((freeze((job, list(answers(job)))),) for job in work)
-            return map(thaw, self.workers.map(jobs.digest, frozen))
-        return map(landed, self.workers.map(jobs.ask_and_digest, map(paid_for, work)))
+            return map(thaw, self.workers.map(jobs.decode, frozen))
+        return map(landed, self.workers.map(jobs.ask_and_decode, map(paid_for, work)))
 
     @contextmanager
     def seen_through(self, view: View) -> Iterator[None]:
@@ -133,18 +133,18 @@ class Gateway:
         def ask(X: Array) -> Array:
             self._afford(len(X))
             self._extra += len(X)
-            if self.bounds.excess(X).max() > 1:
+            if self.domain.excess(X).max() > 1:
                 raise RecoveryError(f"{store.path} was made with a larger `max_norm`, or none.")
             return np.concatenate(list(self._calls(self._split(X))))
 
-        witnesses.confirm(store, ask)
+        spot_checks.confirm(store, ask)
         self._store = store
 
-    def witness_next(self, name: str) -> None:
+    def spot_check_next(self, name: str) -> None:
         """Have a checkpoint know the oracle by some of the next answers too."""
         self._witness = name
 
-    def vouch(self, floor: float, relative: float) -> None:
+    def record_noise(self, floor: float, relative: float) -> None:
         """Tell a checkpoint how far the same oracle's answers may differ."""
         if self._store:
             self._store.note("noise", {"floor": floor, "relative": relative})
@@ -170,10 +170,10 @@ class Gateway:
             return _joined(list(self._fresh(X)))
         if not (name := self._witness):
             return self._through(self._store, X)
-        count = min(witnesses.LABEL_ROWS if self.caller.labels else witnesses.ROWS, len(X))
+        count = min(spot_checks.LABEL_ROWS if self.caller.labels else spot_checks.ROWS, len(X))
         kept, self._witness = X[some := np.arange(count) * len(X) // count], None
         answers = self._through(self._store, X)
-        witnesses.pin(self._store, name, kept, answers[some])
+        spot_checks.pin(self._store, name, kept, answers[some])
         return answers
 
     def _through(self, store: Checkpoint, X: Array) -> Array:
@@ -231,7 +231,7 @@ class Gateway:
             )
 
     def _count(self, X: Array) -> Array:
-        if (longest := float(lengths(X).max())) > self.bounds.norm:
+        if (longest := float(lengths(X).max())) > self.domain.norm:
             raise RecoveryError(f"This needs a token of norm {longest:.1e}, past `max_norm`.")
         self.by_stage[self.stage] = self.by_stage.get(self.stage, 0) + len(X)
         self.tokens += X.shape[0] * X.shape[1]

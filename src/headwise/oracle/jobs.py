@@ -20,7 +20,7 @@ class Job(Protocol):
 
     def batches(self) -> Iterator[Array]: ...
 
-    def digest(self, answers: Iterator[Array]) -> Any:
+    def decode(self, answers: Iterator[Array]) -> Any:
         """`answers` holds balls (batch,) for each of the batches."""
 
 
@@ -30,12 +30,12 @@ def answer(caller: Caller, X: Array, outputs: int | None) -> Array | tuple[bytes
     return (pack(answers), answers.shape) if answers.dtype == object else answers
 
 
-def digest(_: Caller, frozen: bytes) -> bytes:
+def decode(_: Caller, frozen: bytes) -> bytes:
     job, answers = thaw(frozen)
-    return freeze(job.digest(iter(answers)))
+    return freeze(job.decode(iter(answers)))
 
 
-def ask_and_digest(caller: Caller, frozen: bytes, batch_size: int | None) -> bytes:
+def ask_and_decode(caller: Caller, frozen: bytes, batch_size: int | None) -> bytes:
     """The result, the tokens sent, and the longest one's norm."""
     tokens, longest = 0, 0.0
 
@@ -48,4 +48,4 @@ def ask_and_digest(caller: Caller, frozen: bytes, batch_size: int | None) -> byt
         return answers[:, 0] if answers.dtype == object else balls(answers[:, 0])
 
     job = thaw(frozen)
-    return freeze((job.digest(map(ask, job.batches())), tokens, longest))
+    return freeze((job.decode(map(ask, job.batches())), tokens, longest))

@@ -8,23 +8,23 @@ from headwise.arguments import Claims
 from headwise.arrays import Array, lengths, norm, relative, rms
 from headwise.errors import Setback
 from headwise.learners.attempt import Attempt
-from headwise.learners.covariance import with_uncertainty
-from headwise.learners.descent import Data
 from headwise.learners.fit.rounds import (
     FINISHING,
     SEARCHING,
+    converged,
     finish,
     queries_for,
     search,
-    settled,
     too_large,
 )
+from headwise.least_squares.covariance import with_uncertainty
+from headwise.least_squares.descent import Data
 from headwise.models.canonical import separation
 from headwise.models.layer import Layer, Matrix
 from headwise.models.response import rounding_gain
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.probe import Findings
 from headwise.precision import FLOAT_DIGITS
+from headwise.probing import Findings
 
 NOISY = 1e-6  # answers this coarse are worth averaging
 
@@ -45,9 +45,9 @@ class Fitter:
         self.findings, self.outputs = findings.limited_to(FLOAT_DIGITS), len(findings.offset)
         if reason := too_large(gateway.dim, self.outputs, claims.heads):
             raise Setback(reason)
-        entry = min(gateway.bounds.entry, self._largest_entry())
-        self.bounds = replace(gateway.bounds, entry=entry)
-        if gateway.bounds.limited:
+        entry = min(gateway.domain.entry, self._largest_entry())
+        self.domain = replace(gateway.domain, entry=entry)
+        if gateway.domain.limited:
             self.advice += " On tokens within a low limit, the heads may barely differ."
         # Rounds of growth are retries enough, but for the narrow valleys of exact, tiny layers.
         self.attempts = 3 if gateway.dim <= 2 and self.findings.noise < 1e-12 else 1
@@ -69,7 +69,7 @@ class Fitter:
             raise Setback(f"on limited inputs it rests on a fit, and {reason}")
         dense = tuple(replace(head, W=Matrix(head.W.dense())) for head in layer.heads)
         data = self._weigh(layer, self._data(queries_for(layer, len(dense), FINISHING)))
-        fit = with_uncertainty(settled(replace(layer, heads=dense), data), data, self.rng)
+        fit = with_uncertainty(converged(replace(layer, heads=dense), data), data, self.rng)
         uncertainty = {
             head: max(
                 error,
@@ -83,7 +83,7 @@ class Fitter:
     def _draw(self, count: int, length: int) -> Array:
         """Tokens from soft to fairly sharp, with short entries that half precision holds."""
         sizes = self.findings.scale * 2 ** self.rng.uniform(0, self._octaves, (count, 1, 1))
-        X = self.bounds.clamp(sizes * self.rng.standard_normal((count, length, self.gateway.dim)))
+        X = self.domain.project(sizes * self.rng.standard_normal((count, length, self.gateway.dim)))
         mantissa, exponent = np.frexp(X)
         return np.asarray(np.ldexp(np.trunc(mantissa * 256) / 256, exponent))
 
@@ -106,7 +106,7 @@ class Fitter:
         signs = self.rng.choice([-1.0, 1.0], (4, 1, self.gateway.dim))
         size = 32 * self.findings.scale
         while size > self.findings.scale / 2:
-            X = self.gateway.bounds.shrink(size * signs)
+            X = self.gateway.domain.shrink(size * signs)
             whole, half = np.split(self.gateway.ask_unchecked(np.vstack([X, X / 2])), 2)
             if np.isfinite(whole).all() and np.isfinite(half).all():
                 noise = self.findings.expected(np.array(rms(whole)))

@@ -3,8 +3,8 @@
 import numpy as np
 
 from headwise.arrays import Array, norm
-from headwise.learners.descent import SMALL, Data, descend, with_values
-from headwise.learners.tangent import parameter_count
+from headwise.least_squares.descent import SMALL, Data, descend, with_values
+from headwise.least_squares.tangent import parameter_count
 from headwise.models.layer import Head, Layer, Matrix
 
 CANDIDATES = 12  # random heads tried for each one added

@@ -6,10 +6,10 @@ import numpy as np
 
 from headwise.errors import Setback
 from headwise.learners.attempt import Attempt
-from headwise.learners.covariance import with_uncertainty
-from headwise.learners.descent import Data, descend
 from headwise.learners.fit.growth import better, grown, pruned
-from headwise.learners.tangent import parameter_count
+from headwise.least_squares.covariance import with_uncertainty
+from headwise.least_squares.descent import Data, descend
+from headwise.least_squares.tangent import parameter_count
 from headwise.models.canonical import canonical, has_twins
 from headwise.models.layer import Layer
 
@@ -72,7 +72,7 @@ def search(
             )
 
 
-def settled(layer: Layer, data: Data) -> Layer:
+def converged(layer: Layer, data: Data) -> Layer:
     """At the minimum, to within a χ² of about one, as the covariance assumes."""
     return descend(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
 
@@ -89,7 +89,7 @@ def finish(
     count = searched = queries_for(layer, len(layer.heads), FINISHING if noisy else SEARCHING)
     while True:
         data = weigh(layer, source(count))
-        layer = settled(layer, data)
+        layer = converged(layer, data)
         found = with_uncertainty(layer, data, rng)
         worst = max(found.uncertainty.values(), default=0.0)
         # A head that fits the noise, or one of two that share a true head's work, shows here.

@@ -12,7 +12,7 @@ from headwise.learners.interpolation.pilot import choose_scale, count_heads, is_
 from headwise.learners.interpolation.schedule import MAX_HEADS, draw_schedule
 from headwise.learners.interpolation.solving import solve
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.probe import Findings
+from headwise.probing import Findings
 
 SLACK = 3  # digits that an oracle may lose to its own rounding
 AMPLE = 30  # with fewer digits, the pilot may miss heads that the schedule still finds
@@ -100,7 +100,7 @@ class Interpolator:
     def attempt(self, number: int) -> Attempt:
         self.gateway.expect(len(self.schedule))
         return Attempt(
-            solve(self.schedule, self._ask, self.digits, self.heads, self.gateway.digest)
+            solve(self.schedule, self._ask, self.digits, self.heads, self.gateway.run_jobs)
         )
 
     def _ask(self, X: Array) -> Array:

@@ -113,13 +113,13 @@ def _guesses(denominators: list[arb_poly], H: int) -> Array:
 
 def _roots(D: arb_poly, guesses: Array) -> list[arb]:
     """Newton's method from the guesses, or exact isolation where floats cannot part the roots."""
-    slope, roots, settled = D.derivative(), [], arb(2) ** (-ctx.prec // 2)
+    slope, roots, converged = D.derivative(), [], arb(2) ** (-ctx.prec // 2)
     for guess in guesses.tolist():
         root = arb(guess)
         for _ in range(ctx.prec.bit_length()):
             step = D(root) / slope(root)
             root = (root - step).mid()
-            if abs(step) < settled:
+            if abs(step) < converged:
                 roots.append(root)
                 break
     rough = np.sort([float(root) for root in roots])

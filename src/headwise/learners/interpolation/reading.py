@@ -13,7 +13,7 @@ from headwise.learners.interpolation.schedule import Column, Schedule
 from headwise.precision import entries, matrix, middle, objects, working
 
 Ask = Callable[[Array], Array]  # sequences to their answers, as balls (batch,)
-Spread = Callable[[Iterable["ColumnJob"]], Iterator[Any]]  # jobs to their results, in order
+RunJobs = Callable[[Iterable["ColumnJob"]], Iterator[Any]]  # jobs to their results, in order
 
 
 class Decoder(Protocol):
@@ -63,7 +63,7 @@ class ColumnJob:
                 yield column.q[None, None]
             yield from _lengths(column, self.heads)
 
-    def digest(self, answers: Iterator[Array]) -> tuple[arb, Array, Array]:
+    def decode(self, answers: Iterator[Array]) -> tuple[arb, Array, Array]:
         """The last token's own answer, the scores, and how far the values are from the known."""
         alone, tables = [], []
         for i, column in enumerate((self.own, self.across)):
@@ -78,7 +78,7 @@ class ColumnJob:
 
 
 def read(
-    schedule: Schedule, ask: Ask, decoder: Decoder, digits: int, spread: Spread | None = None
+    schedule: Schedule, ask: Ask, decoder: Decoder, digits: int, run_jobs: RunJobs | None = None
 ) -> Reading:
     """Ask the schedule's batches in order, a column at a time, so that few answers are held."""
     alone = [ask(schedule.Q[:1, None])[0]]
@@ -112,7 +112,7 @@ def read(
     scores, scatter = np.full((len(v), schedule.dim, len(schedule.Q)), None), []
     scores[:, :, 0] = first.scores.T
     jobs = map(job, range(1, len(schedule.Q)))
-    results = spread(jobs) if spread else (x.digest(map(ask, x.batches())) for x in jobs)
+    results = run_jobs(jobs) if run_jobs else (x.decode(map(ask, x.batches())) for x in jobs)
     for j, (single, column, apart) in enumerate(results, 1):
         scores[:, : len(column), j] = column.T
         alone.append(single)

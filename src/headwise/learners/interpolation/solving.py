@@ -8,7 +8,7 @@ from headwise.arrays import Array, floats
 from headwise.errors import Setback
 from headwise.learners.interpolation import poles
 from headwise.learners.interpolation.poles import Poles
-from headwise.learners.interpolation.reading import Ask, Spread, parameters, read
+from headwise.learners.interpolation.reading import Ask, RunJobs, parameters, read
 from headwise.learners.interpolation.schedule import Schedule
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.precision import FLOAT_DIGITS, middle, mpfs, working
@@ -17,11 +17,11 @@ CLEAR = 1e-6  # a value labels a head if it is this much nearer than the next
 
 
 def solve(
-    schedule: Schedule, ask: Ask, digits: int, heads: int | None, spread: Spread | None = None
+    schedule: Schedule, ask: Ask, digits: int, heads: int | None, run_jobs: RunJobs | None = None
 ) -> Layer:
     """The model behind the answers. If `heads` is None, the schedule's count is only a bound."""
     decoder = _Midpoints(heads, digits)
-    reading = read(schedule, ask, decoder, digits, spread)
+    reading = read(schedule, ask, decoder, digits, run_jobs)
     with working(digits):
         for h, scores in enumerate(reading.scores):
             least = _score_noise([column[h] for column in reading.scatter], len(reading.v), digits)

@@ -12,14 +12,14 @@ from headwise.learners.isolation.jumps import find_jumps
 from headwise.learners.isolation.keys import rough_keys
 from headwise.learners.isolation.mixtures import find_mixer
 from headwise.learners.isolation.pairs import Pairs
+from headwise.learners.isolation.polish import MAX_PARAMETERS, polish, polish_queries
 from headwise.learners.isolation.scores import measure_heads
 from headwise.learners.isolation.sketch import sketch_heads
 from headwise.learners.isolation.values import find_values
-from headwise.learners.polish import MAX_PARAMETERS, polish, polish_queries
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.probe import LARGE, Findings
 from headwise.precision import FLOAT_DIGITS
+from headwise.probing import LARGE, Findings
 
 COARSEST = 3e-5  # relative noise past which no radius both separates heads and leaves them readable
 # Attempts vary the circle's radius, so that a head with a tiny W is either saturated or uniform,
@@ -52,8 +52,8 @@ class Isolator:
         rng: np.random.Generator,
         polish: bool,
     ) -> None:
-        if gateway.bounds.limited:
-            raise Setback(f"the oracle clips entries at about {gateway.bounds.entry:.1e}")
+        if gateway.domain.limited:
+            raise Setback(f"the oracle clips entries at about {gateway.domain.entry:.1e}")
         if gateway.dim < 2:
             raise Setback("it needs tokens of dimension 2 or more")
         if findings.precision > COARSEST:
@@ -65,7 +65,7 @@ class Isolator:
         self.findings = findings.limited_to(FLOAT_DIGITS)
         self._mixed, self._polish = False, polish
         gateway.stage = "learn"
-        size = max(findings.loud, LARGE)
+        size = max(findings.large_scale, LARGE)
         answers = gateway.ask_unchecked(size * np.eye(gateway.dim)[:, None])
         if not np.isfinite(answers).all():
             raise Setback(f"the oracle gives NaN or infinity on a token of norm {size:.0e}")

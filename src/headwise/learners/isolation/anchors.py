@@ -18,8 +18,8 @@ def anchor_rows(
     Each has a score of about ±`margin` under any key of this length along `others`.
     """
     d, axis = len(key), unit(key)
-    loudest = unit(value @ (value.T @ value[:, lengths(value.T).argmax()]))
-    normals = np.vstack([unit(others), loudest])
+    largest_value = unit(value @ (value.T @ value[:, lengths(value.T).argmax()]))
+    normals = np.vstack([unit(others), largest_value])
     anchor = _anchor(normals - np.outer(normals @ axis, axis), axis, rng) * margin / norm(key)
 
     frame = np.linalg.qr(np.column_stack([key, anchor, rng.standard_normal((d, d - 2))]))[0]

@@ -9,7 +9,7 @@ from scipy.special import logit
 from headwise.arrays import Array, dots, rms
 from headwise.errors import Setback
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.probe import Findings
+from headwise.probing import Findings
 
 SOFT = 4.0  # a score past this is read with over 14 times the noise, so it is asked again
 ROUNDS = 12  # of asking again; each takes a step to about a tenth, or less
@@ -65,7 +65,7 @@ class Pairs:
     @property
     def far(self) -> float:
         """A radius at which even a head far weaker than the rest is a step function."""
-        return max(1e6 * self.sharpness * self.unit, 1e3 * self.findings.loud)
+        return max(1e6 * self.sharpness * self.unit, 1e3 * self.findings.large_scale)
 
 
 def share(part: Array, whole: Array) -> Array:

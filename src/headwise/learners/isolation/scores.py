@@ -11,7 +11,7 @@ from headwise.errors import Setback
 from headwise.learners.isolation.anchors import LEAN, anchor_rows
 from headwise.learners.isolation.grid import Grid
 from headwise.learners.isolation.pairs import ROUNDS, SOFT, Pairs, score, share, slopes
-from headwise.learners.isolation.skeleton import read_matrix
+from headwise.learners.scores.low_rank import read_matrix
 from headwise.models.layer import Head, Matrix
 
 PILOT = 8  # pairs of a row and a step that set the steps' length and show the noise

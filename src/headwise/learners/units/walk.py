@@ -17,7 +17,7 @@ GRID = 256  # points on the path, which show where to look
 CROWDED = "two units' kinks are too near each other for the oracle's precision"
 PATHS = 5
 # A gradient's largest relative error. Units merge within it, so precise answers first try for less.
-PICKY, VAGUEST = 1e-5, 0.05
+STRICT_ERROR, LOOSE_ERROR = 1e-5, 0.05
 SPARE = 4  # queries past a gradient's size, which expose a step across a kink
 CLEAR = 5  # a departure this many times the expected error is real
 NOISY = 1e-11
@@ -59,7 +59,7 @@ def sequences(gateway: Gateway, layer: Layer, count: int, rng: np.random.Generat
     """Long enough for the heads' mean tokens to move apart, and with room within the bounds."""
     length = min(2 * len(layer.heads) + 2, gateway.max_length or 999)
     X = token_size(layer) * rng.standard_normal((count, length, layer.dim))
-    return gateway.bounds.clamp(1.6 * X) / 1.6
+    return gateway.domain.project(1.6 * X) / 1.6
 
 
 def walk(
@@ -71,7 +71,7 @@ def walk(
         with suppress(_Crowded):
             return _along(path, linear)
         path.redraw()
-        path.vaguest = min(30 * path.vaguest, VAGUEST * path.steepness)
+        path.max_error = min(30 * path.max_error, LOOSE_ERROR * path.steepness)
     return _along(path, linear)
 
 
@@ -113,7 +113,7 @@ class _Path:
         # Precise answers have digits to spare, so there we allow for far more noise than was seen.
         size = max((30 if self.quiet else 1) * rms(self.answers), 1e-200)
         self.steepness = rms(self.answers) / rms(self.z) * np.sqrt(self.width) + 1e-100
-        self.vaguest = (PICKY if self.quiet else VAGUEST) * self.steepness
+        self.max_error = (STRICT_ERROR if self.quiet else LOOSE_ERROR) * self.steepness
         self.rounding, self.noise = size * noise.rounding, size * noise.total
 
     def redraw(self) -> None:
@@ -157,7 +157,7 @@ class _Path:
             gradient += ((answers - near @ gradient) @ left / sizes) @ right
             if norm(answers - near @ gradient) <= CLEAR * self.rounding + self.noise * room:
                 drift = 3 * self.noise / rms(z)
-                if (error := self.rounding * norm(1 / sizes) + drift) > self.vaguest:
+                if (error := self.rounding * norm(1 / sizes) + drift) > self.max_error:
                     raise _Crowded(CROWDED)
                 return Region(t, z, gradient, error)
         raise Setback(

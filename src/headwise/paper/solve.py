@@ -12,12 +12,12 @@ from headwise.learners.interpolation import Interpolation
 from headwise.learners.interpolation.solving import solve
 from headwise.models.attention import wrap
 from headwise.models.canonical import canonical
-from headwise.offline.plan import Plan, fingerprint
-from headwise.oracle.digits import right_digits
-from headwise.oracle.probe import Findings, noise_at
+from headwise.paper.plan import Plan, fingerprint
 from headwise.precision import balls, objects
-from headwise.result import Recovery
-from headwise.search import as_claimed
+from headwise.probing import Findings, noise_at
+from headwise.probing.digits import right_digits
+from headwise.recovery.result import Recovery
+from headwise.recovery.search import as_claimed
 
 ADVICE = (
     "The layer may have more heads or a higher rank than planned, or fewer heads (plan with "

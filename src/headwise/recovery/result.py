@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING
 
-from headwise.adapters.extras import require
 from headwise.arrays import Array, norm
+from headwise.extras import require
 from headwise.models.attention import unwrap
 from headwise.models.transformer import Model, Transformer, attention_of
 from headwise.tables import Rows, html_table, text_table
@@ -51,7 +51,7 @@ class Recovery:
     def plot(self, reference: Model | None = None) -> Figure:
         """A Matplotlib figure of each head's W and singular values, beside `reference`'s."""
         require("matplotlib")
-        from headwise.plots import heads_figure
+        from headwise.models.plots import heads_figure
 
         return heads_figure(self.model, self.uncertainty, reference)
 

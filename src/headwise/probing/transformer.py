@@ -21,7 +21,7 @@ def odd_part(ask: Callable[[Array], Array], X: Array) -> Array:
 
 def require_homogeneous(gateway: Gateway, rng: np.random.Generator) -> None:
     """With no biases, doubling a single token doubles T. So does doubling x in [x, 0]."""
-    x = gateway.bounds.shrink(2.2 * rng.standard_normal((RAYS, 1, gateway.dim))) / 2.2
+    x = gateway.domain.shrink(2.2 * rng.standard_normal((RAYS, 1, gateway.dim))) / 2.2
     once = gateway.ask(x)
     if gateway.outputs != 1:
         raise OracleError(

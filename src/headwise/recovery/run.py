@@ -21,7 +21,7 @@ from headwise.oracle.checkpoint import Checkpoint
 from headwise.oracle.gateway import Gateway
 from headwise.oracle.workers import Workers
 from headwise.progress import Reporter, reporter
-from headwise.result import Recovery
+from headwise.recovery.result import Recovery
 
 Method = Isolation | Interpolation | Fit
 
@@ -94,7 +94,7 @@ def _require_suitable(method: object, gateway: Gateway, claims: Claims, labels: 
         raise TypeError(
             f"method must be None, Isolation(), Interpolation() or Fit(): not {method!r}"
         )
-    limit = "from labels" if labels else "within max_norm" if gateway.bounds.limited else None
+    limit = "from labels" if labels else "within max_norm" if gateway.domain.limited else None
     if limit and isinstance(method, Isolation | Interpolation):
         raise ValueError(f"{type(method).__name__} cannot work {limit}; use Fit")
     if (limit or isinstance(method, Fit)) and (reason := too_large(gateway.dim, 1, claims.heads)):

@@ -8,8 +8,8 @@ from scipy.linalg.lapack import dpocon, dposv
 
 from headwise.arrays import EPSILON, Array, lengths, norm, relative, rms
 from headwise.learners.attempt import Attempt
-from headwise.learners.descent import Data
-from headwise.learners.tangent import Tangent
+from headwise.least_squares.descent import Data
+from headwise.least_squares.tangent import Tangent
 from headwise.models.layer import Layer, Matrix
 
 SAFETY = 2  # for errors that lie mostly along one direction, and for noise that is not random

@@ -8,7 +8,7 @@ import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, svd
 from headwise.errors import OracleError, RecoveryError, Setback
-from headwise.oracle.bounds import Bounds
+from headwise.oracle.domain import Domain
 from headwise.oracle.gateway import Gateway
 
 SAMPLES = 128
@@ -71,7 +71,7 @@ class LabelFindings:
     linear: Array
     offset: float
     noise: float
-    bounds: Bounds
+    domain: Domain
     scale: float = 1.0  # entries of this size give scores of order one
     lean: float = 1.0  # the last token times this, and the others' distance from it over this
 
@@ -84,7 +84,7 @@ class LabelFindings:
         """Standard normal sequences, made to suit the layer."""
         q = Z[:, -1:] * self.lean
         X = self.scale * np.concatenate([q + Z[:, :-1] / self.lean, q], axis=1)
-        return self.bounds.clamp(X - self.offset * self.linear)  # the shift cancels the offset
+        return self.domain.project(X - self.offset * self.linear)  # the shift cancels the offset
 
     def draw(self, count: int, length: int, rng: np.random.Generator) -> Array:
         sizes = 2 ** rng.uniform(0.5, 2, (count, 1, 1))
@@ -93,7 +93,7 @@ class LabelFindings:
 
 def probe_labels(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
     Z = rng.standard_normal((SAMPLES, 3, gateway.dim))
-    _require_sound(gateway, gateway.bounds.clamp(Z))
+    _require_sound(gateway, gateway.domain.project(Z))
     findings = _hyperplane(gateway, rng)
 
     for lean in LEANS:
@@ -105,11 +105,11 @@ def probe_labels(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
         raise RecoveryError(NO_SUM.format("a last token, however long, does not decide the label"))
 
     # Scaling a sequence changes its label only by moving the attention.
-    sizes = SCALES[max(2 * gateway.bounds.widest(gateway.dim), SCALES[0]) >= SCALES]
+    sizes = SCALES[max(2 * gateway.domain.widest(gateway.dim), SCALES[0]) >= SCALES]
     labels = np.array([label(gateway, replace(findings, scale=s).shaped(Z)) for s in sizes])
     flips = (labels[1:] != labels[:-1]).sum(axis=1) ** 2
     middle = np.exp(np.average(np.log(sizes[:-1]), weights=flips)) if flips.any() else 1.0
-    findings = replace(findings, scale=float(min(middle, gateway.bounds.widest(gateway.dim))))
+    findings = replace(findings, scale=float(min(middle, gateway.domain.widest(gateway.dim))))
     _sign_checkpoint(gateway, findings, rng)
     return findings
 
@@ -119,9 +119,9 @@ def _sign_checkpoint(gateway: Gateway, findings: LabelFindings, rng: np.random.G
     with suppress(Setback):
         wide = straddle(gateway, lambda count: findings.draw(count, 3, rng), 8)
         near = wide.narrowed(gateway, max(findings.bits - 14, 8))
-        gateway.witness_next("boundary")
+        gateway.spot_check_next("boundary")
         label(gateway, np.vstack([near.below, near.above]))
-        gateway.vouch(0, 0)
+        gateway.record_noise(0, 0)
 
 
 def _require_sound(gateway: Gateway, X: Array) -> None:
@@ -138,7 +138,7 @@ def _require_sound(gateway: Gateway, X: Array) -> None:
             "Rows of a batch affect each other's labels. The input is (batch, n, dim)."
         )
     if np.ptp(labels.astype(int)) == 0 and np.all(
-        label(gateway, gateway.bounds.clamp(1e6 * X)) == labels
+        label(gateway, gateway.domain.project(1e6 * X)) == labels
     ):
         raise RecoveryError(
             f"The oracle is constant: every label is {bool(labels[0])}, so there is no boundary "
@@ -151,7 +151,7 @@ def _hyperplane(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
     d = gateway.dim
 
     def draw(count: int) -> Array:
-        return gateway.bounds.clamp(4 * rng.standard_normal((count, 1, d)))
+        return gateway.domain.project(4 * rng.standard_normal((count, 1, d)))
 
     try:
         wide = straddle(gateway, draw, 2 * d + 8)
@@ -169,4 +169,4 @@ def _hyperplane(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
             NO_SUM.format("no hyperplane parts the labels of single tokens")
             + " Or the oracle is too coarse, or not an attention layer alone."
         )
-    return LabelFindings(plane[:-1], float(plane[-1]), float(noise), gateway.bounds)
+    return LabelFindings(plane[:-1], float(plane[-1]), float(noise), gateway.domain)

@@ -11,7 +11,7 @@ from headwise.models.attention import Attention
 from headwise.models.comparison import compare, distance
 from headwise.oracle.calls import Oracle
 from headwise.recovery import recover
-from headwise.run import Method
+from headwise.recovery.run import Method
 
 # From arXiv 2608.03294: successes of 100 with binary64 answers, standard and direct.
 PAPER_BINARY64 = {(3, 2): (99, 100), (3, 4): (1, 31), (3, 8): (0, 0), (8, 4): (0, 0)}

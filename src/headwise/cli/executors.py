@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from headwise.adapters.extras import require
+from headwise.extras import require
 
 THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
@@ -60,7 +60,7 @@ def _start_worker() -> None:
 
 
 class FirstHere(Executor):
-    """Runs its first task in this process, for an oracle that settles something on that call."""
+    """Runs its first task in this process, for an oracle that saturated something on that call."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor, self._first = executor, True

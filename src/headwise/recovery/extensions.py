@@ -7,7 +7,6 @@ from headwise.arrays import Array
 from headwise.checking.labels import check_labels
 from headwise.checking.network import check_network
 from headwise.errors import RecoveryError
-from headwise.failures import RUNS, Checked, Failures, best_rejected, no_model, retry
 from headwise.learners.fit import Fit
 from headwise.learners.isolation.scores import SMALL
 from headwise.learners.labels import ADVICE, learn_from_labels
@@ -16,13 +15,14 @@ from headwise.learners.units.walk import NOISY, Noise
 from headwise.models.attention import unwrap, wrap
 from headwise.models.canonical import canonical
 from headwise.models.transformer import wrap_network
-from headwise.oracle.labels import probe_labels
-from headwise.oracle.odd import odd_part, require_homogeneous
-from headwise.oracle.probe import probe
 from headwise.precision import FLOAT_DIGITS
-from headwise.result import Recovery
-from headwise.run import Run
-from headwise.search import as_claimed, search
+from headwise.probing import probe
+from headwise.probing.labels import probe_labels
+from headwise.probing.transformer import odd_part, require_homogeneous
+from headwise.recovery.failures import RUNS, Checked, Failures, best_rejected, no_model, retry
+from headwise.recovery.result import Recovery
+from headwise.recovery.run import Run
+from headwise.recovery.search import as_claimed, search
 
 
 def search_transformer(run: Run) -> Recovery:
@@ -65,7 +65,9 @@ def search_labels(run: Run) -> Recovery:
         found = learn_from_labels(gateway, findings, run.rng)
         gateway.stage = "check"
         layer = canonical(found.layer)
-        verdict = check_labels(layer, gateway, findings, run.tol, found.figures(layer), run.rng)
+        verdict = check_labels(
+            layer, gateway, findings, run.tol, found.standard_errors(layer), run.rng
+        )
         return run.result(wrap(layer), verdict, findings.noise, Fit()), verdict.objection
 
     return as_claimed(_passing(attempt, 1, Failures("Fit", advice=ADVICE), run), run.claims)

@@ -5,19 +5,19 @@ import numpy as np
 from headwise.arrays import orthonormal
 from headwise.errors import LateSetback
 from headwise.learners.attempt import Attempt
-from headwise.learners.covariance import with_uncertainty
-from headwise.learners.descent import Data, descend
-from headwise.learners.tangent import parameter_count
+from headwise.least_squares.covariance import with_uncertainty
+from headwise.least_squares.descent import Data, descend
+from headwise.least_squares.tangent import parameter_count
 from headwise.models.layer import Layer
 from headwise.models.response import rounding_gain, soft_inputs
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.probe import Findings
+from headwise.probing import Findings
 
 MAX_PARAMETERS = 2_500  # a step costs the cube of this: about a second
 MAX_WORK = 2e10  # products in a Gram matrix, from a row for each output of each query
 SPREAD = 4.0  # of the scores: wide enough that heads differ, narrow enough that they respond
 STEPS = 30
-SETTLED = 30  # a fit that stops this many times above the noise is in a false minimum
+MAX_MISFIT = 30  # a fit that stops this many times above the noise is in a false minimum
 
 
 def polish_queries(layer: Layer) -> int:
@@ -35,7 +35,7 @@ def polish(layer: Layer, gateway: Gateway, findings: Findings, rng: np.random.Ge
     each = -(-count // len(layer.heads))
     # Copies of one token hold the offset and the skip in place.
     tokens = np.vstack(
-        [np.zeros(layer.dim), findings.loud * orthonormal(layer.dim, layer.dim, rng)]
+        [np.zeros(layer.dim), findings.large_scale * orthonormal(layer.dim, layer.dim, rng)]
     )
     plain = np.tile(tokens[:, None], (1, 3, 1))
     X = np.concatenate([plain, *(soft_inputs(head, each, 3, SPREAD, rng) for head in layer.heads)])
@@ -43,6 +43,6 @@ def polish(layer: Layer, gateway: Gateway, findings: Findings, rng: np.random.Ge
     weights = 1 / findings.expected(rounding_gain(layer, X))[:, None]
     data = Data(X, answers, weights)
     layer = descend(layer, data, 1e-12, STEPS, 0.9)
-    if data.misfit(layer) > SETTLED:
+    if data.misfit(layer) > MAX_MISFIT:
         raise LateSetback("the heads found do not explain the answers down to the noise")
     return with_uncertainty(layer, data, rng)

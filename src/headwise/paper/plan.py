@@ -15,7 +15,7 @@ from headwise.arrays import Array, dyadic, lengths
 from headwise.errors import FormatError
 from headwise.learners.interpolation.schedule import BITS, Schedule, query_size
 from headwise.models.files import write_whole
-from headwise.oracle.digits import digit_queries
+from headwise.probing.digits import digit_queries
 
 MARK = "# headwise plan "
 VERSION = 1

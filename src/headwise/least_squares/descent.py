@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from scipy.linalg.lapack import dposv
 
 from headwise.arrays import Array, lengths, norm, relative, svd, unit
-from headwise.learners.tangent import Tangent
+from headwise.least_squares.tangent import Tangent
 from headwise.models.layer import Head, Layer, Matrix
 
 Solver = Callable[[float], tuple[Array, float]]  # damping to a step, and the share of χ² it removes

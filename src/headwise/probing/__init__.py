@@ -6,10 +6,10 @@ import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, relative, rms
 from headwise.errors import OracleError, RecoveryError
-from headwise.oracle.clipping import clipping_limit
-from headwise.oracle.digits import digit_queries, right_digits
 from headwise.oracle.gateway import Gateway
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS
+from headwise.probing.clipping import clipping_limit
+from headwise.probing.digits import digit_queries, right_digits
 
 SAMPLES = 12
 GROSS = 0.03  # of the outputs' spread: above bfloat16's rounding, below the effect of dropout
@@ -31,7 +31,7 @@ class Findings:
     floor: float  # the part that need not shrink with them, in the output's units
     offset: Array  # the answer to one zero token
     digits: int  # that are right in each answer
-    loud: float  # entries of this size leave the floor and the offset behind
+    large_scale: float  # entries of this size leave the floor and the offset behind
 
     def limited_to(self, digits: int) -> "Findings":
         """The findings for a reader that keeps only so many digits."""
@@ -46,11 +46,11 @@ class Findings:
 
 
 def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
-    X = gateway.bounds.shrink(rng.standard_normal((SAMPLES, 3, gateway.dim)))
+    X = gateway.domain.shrink(rng.standard_normal((SAMPLES, 3, gateway.dim)))
     _require_range(answers := gateway.ask(X))
     if (entry := clipping_limit(gateway)) < np.inf:
-        gateway.bounds = replace(gateway.bounds, entry=entry)
-        answers = gateway.ask(X := gateway.bounds.shrink(X))
+        gateway.domain = replace(gateway.domain, entry=entry)
+        answers = gateway.ask(X := gateway.domain.shrink(X))
     offset = gateway.ask(np.zeros((1, 1, gateway.dim)))[0]
     grain = _grain(gateway, rms(answers - offset), offset, rng)
     spread = max(rms(answers - offset), DWARFED * grain)
@@ -62,8 +62,8 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
     floor = _bend(gateway, 1.0, rng)[0]
     scale = _soft_scale(gateway, X[:4], offset, floor)
     if scale != 1:
-        X = gateway.bounds.clamp(scale * rng.standard_normal(X.shape))
-        gateway.witness_next("soft")
+        X = gateway.domain.project(scale * rng.standard_normal(X.shape))
+        gateway.spot_check_next("soft")
         answers = gateway.ask(X)
         floor = _bend(gateway, scale, rng)[0]
     size = max(rms(answers - offset), DWARFED * grain)
@@ -95,15 +95,15 @@ def probe(gateway: Gateway, rng: np.random.Generator) -> Findings:
         precision = max(precision, relative(reordered, size))
     noise = relative(max(floor, reordered, grain / 4), rms(answers))
     noise, digits = max(noise, EPSILON), -np.log10(max(noise, EPSILON))
-    if noise < 1e4 * EPSILON and gateway.digits_seen and not gateway.bounds.limited:
+    if noise < 1e4 * EPSILON and gateway.digits_seen and not gateway.domain.limited:
         most = min(gateway.digits_seen, MAX_DIGITS)
         batches = digit_queries(gateway.dim, scale, most, rng)
         digits = right_digits([gateway.ask_balls(X)[:, 0] for X in batches], most)
         noise = noise_at(digits)
     if digits > FLOAT_DIGITS:
-        gateway.vouch(0, noise)
+        gateway.record_noise(0, noise)
     else:
-        gateway.vouch(max(floor, reordered), max(precision, EPSILON))
+        gateway.record_noise(max(floor, reordered), max(precision, EPSILON))
     precision, digits = max(precision, EPSILON), max(round(digits), 1)
     return Findings(scale, noise, precision, floor, offset, digits, loud)
 
@@ -121,7 +121,7 @@ def _loud(
 ) -> tuple[float, float]:
     """A size, from `size` up, at which single tokens drown `background`; and the noise there."""
     bend, varied = _bend(gateway, size, rng, may_overflow=True)
-    while varied <= 30 * background and size < LOUDEST and not gateway.bounds.limited:
+    while varied <= 30 * background and size < LOUDEST and not gateway.domain.limited:
         larger = size * (min(LARGE * background / varied, LEAP) if varied else LEAP)
         far = _bend(gateway, larger, rng, may_overflow=True)
         clipped = far[1] < 4 * varied or relative(*far) > 4 * relative(bend, varied) + 1e-6
@@ -162,7 +162,7 @@ def _require_repeatable(gateway: Gateway, X: Array, answers: Array, spread: floa
 def _mixing(gateway: Gateway, X: Array, answers: Array, rng: np.random.Generator) -> float:
     """How far answers move when the other rows of their batch are replaced."""
     other = X.copy()
-    other[::2] = gateway.bounds.shrink(rng.standard_normal(other[::2].shape))
+    other[::2] = gateway.domain.shrink(rng.standard_normal(other[::2].shape))
     return rms((gateway.ask(other) - answers)[1::2])
 
 
@@ -181,7 +181,7 @@ def _bend(
     coordinates = rng.standard_normal((SAMPLES, 2))
     tokens = scale * (coordinates @ rng.standard_normal((2, gateway.dim)))[:, None] / np.sqrt(2)
     ask = gateway.ask_unchecked if may_overflow else gateway.ask
-    answers = ask(gateway.bounds.shrink(tokens))
+    answers = ask(gateway.domain.shrink(tokens))
     if not np.isfinite(answers).all():
         return np.inf, 1.0
     design = np.column_stack([np.ones(SAMPLES), coordinates])
@@ -190,8 +190,8 @@ def _bend(
 
 def _soft_scale(gateway: Gateway, X: Array, offset: Array, floor: float) -> float:
     """The least token size at which attention moves fast, from uniform towards hard."""
-    X, largest = X / rms(X.ravel()), gateway.bounds.widest(gateway.dim)
-    rungs = RUNGS[RUNGS * gateway.bounds.excess(X).max() <= 1]
+    X, largest = X / rms(X.ravel()), gateway.domain.widest(gateway.dim)
+    rungs = RUNGS[RUNGS * gateway.domain.excess(X).max() <= 1]
     if len(rungs) < 2:
         return float(largest)
     answers = gateway.ask_unchecked(np.concatenate([rung * X for rung in rungs]))
@@ -215,7 +215,7 @@ def _roughness(gateway: Gateway, X: Array, defect: float, rng: np.random.Generat
     extent = min(np.sqrt(defect), 0.05)  # many steps of any rounding as large as the defect
     while True:
         lines = X[:, None] + extent * t[:, None, None] * np.roll(X, 1, axis=0)[:, None]
-        answers = np.split(gateway.ask(gateway.bounds.shrink(np.concatenate(lines))), len(X))
+        answers = np.split(gateway.ask(gateway.domain.shrink(np.concatenate(lines))), len(X))
         # A line that crosses few steps of a coarse rounding shows little of it.
         tied = np.mean(np.diff(np.sort(answers, axis=1), axis=1) == 0)
         if tied < 0.5 or extent > 0.5:

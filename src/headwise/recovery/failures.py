@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import mode
 
 from headwise.errors import LateSetback, RecoveryError, Setback
-from headwise.result import Recovery
+from headwise.recovery.result import Recovery
 
 Checked = tuple[Recovery, str | None]  # a result, and the check's objection if it has one
 

@@ -5,7 +5,7 @@ from numpy.typing import DTypeLike
 
 from headwise.arrays import Array, svd
 from headwise.models.layer import Head, Layer, Matrix
-from headwise.models.response import pulls
+from headwise.models.response import score_derivatives
 
 
 def parameter_count(layer: Layer, outputs: int | None = None) -> int:
@@ -35,7 +35,9 @@ class Tangent:
         for head, (left, _, right), (i, j) in zip(
             self.layer.heads, self.frames, self.free, strict=True
         ):
-            by_key, a = _leading(weights[..., None] * (pulls(head, X).mT @ u) @ left, dtype)
+            by_key, a = _leading(
+                weights[..., None] * (score_derivatives(head, X).mT @ u) @ left, dtype
+            )
             turned, b = _leading((q @ right.T)[:, None], dtype)
             np.multiply(by_key[i], turned[j], out=J[at : at + len(i)])
             units.append(a[i] * b[j])

@@ -5,14 +5,14 @@ from concurrent.futures import Executor
 
 from headwise.arguments import Seed
 from headwise.errors import OracleError, RecoveryError, Setback
-from headwise.extensions import search_labels, search_transformer
 from headwise.models.attention import Attention, unwrap
 from headwise.oracle.calls import Oracle
-from headwise.oracle.probe import probe
+from headwise.probing import probe
 from headwise.progress import Reporter
-from headwise.result import Recovery
-from headwise.run import Method, started
-from headwise.search import search, verified
+from headwise.recovery.extensions import search_labels, search_transformer
+from headwise.recovery.result import Recovery
+from headwise.recovery.run import Method, started
+from headwise.recovery.search import search, verified
 
 
 def recover(

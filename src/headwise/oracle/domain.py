@@ -10,7 +10,7 @@ INSIDE = 1 - 1e-9  # so that rounding cannot take a norm past its limit
 
 
 @dataclass(frozen=True)
-class Bounds:
+class Domain:
     norm: float = np.inf
     entry: float = np.inf
 
@@ -22,7 +22,7 @@ class Bounds:
         """The size of normal entries that mostly fit."""
         return float(min(self.norm / np.sqrt(dim), self.entry) / 2)
 
-    def clamp(self, X: Array) -> Array:
+    def project(self, X: Array) -> Array:
         """Each token that is too large, scaled down to fit."""
         return np.asarray(X / np.maximum(self.excess(X), 1)[..., None])
 

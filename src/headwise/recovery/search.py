@@ -9,7 +9,6 @@ import numpy as np
 from headwise.arguments import Claims
 from headwise.checking.check import Verdict, check, check_within
 from headwise.errors import BudgetExceeded, OracleError, RecoveryError, Setback
-from headwise.failures import Checked, Failures, best_rejected, no_model, retry
 from headwise.learners.attempt import Attempt
 from headwise.learners.fit import Fit, Fitter
 from headwise.learners.interpolation import AMPLE, Interpolation, Interpolator
@@ -18,10 +17,11 @@ from headwise.models.attention import wrap
 from headwise.models.canonical import canonical
 from headwise.models.layer import Layer
 from headwise.oracle.gateway import Gateway
-from headwise.oracle.probe import Findings
 from headwise.precision import FLOAT_DIGITS
-from headwise.result import Recovery, ranks
-from headwise.run import Method, Run
+from headwise.probing import Findings
+from headwise.recovery.failures import Checked, Failures, best_rejected, no_model, retry
+from headwise.recovery.result import Recovery, ranks
+from headwise.recovery.run import Method, Run
 
 Learner = Isolator | Interpolator | Fitter
 
@@ -49,7 +49,7 @@ def search(run: Run, findings: Findings) -> Recovery:
 
 def verified(layer: Layer, run: Run, findings: Findings) -> Checked:
     """The check on a model from elsewhere, and its objection if it has one."""
-    if not run.gateway.bounds.limited:
+    if not run.gateway.domain.limited:
         with suppress(Setback):  # the oracle overflows on large tokens
             return _checked(Attempt(layer), None, run, findings)
     run.gateway.stage = "check"
@@ -58,9 +58,9 @@ def verified(layer: Layer, run: Run, findings: Findings) -> Checked:
 
 
 def _methods(gateway: Gateway, findings: Findings) -> list[Method]:
-    if gateway.bounds.norm < np.inf:
+    if gateway.domain.norm < np.inf:
         return [Fit()]
-    if findings.digits >= AMPLE and gateway.outputs == 1 and not gateway.bounds.limited:
+    if findings.digits >= AMPLE and gateway.outputs == 1 and not gateway.domain.limited:
         return [Interpolation(), Isolation(), Fit()]
     return [Isolation(), Fit()]
 
@@ -81,7 +81,10 @@ def _checked(attempt: Attempt, method: Method | None, run: Run, findings: Findin
     run.gateway.stage = "check"
     layer = canonical(attempt.layer)
     findings = findings.limited_to(layer.digits or FLOAT_DIGITS)
-    fitted, common = attempt.figures(layer), (layer, run.gateway, findings, run.tol, run.rng)
+    fitted, common = (
+        attempt.standard_errors(layer),
+        (layer, run.gateway, findings, run.tol, run.rng),
+    )
     try:
         if attempt.draw is None:
             verdict = check(*common, fitted if attempt.uncertainty else None)

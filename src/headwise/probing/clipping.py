@@ -11,7 +11,7 @@ SHARP = 0.04  # a LayerNorm or a tanh also levels off, but rounds the corner by 
 
 def clipping_limit(gateway: Gateway) -> float:
     """The largest entry that passes unclipped, a little low; infinite if no clipping shows."""
-    if gateway.bounds.limited:
+    if gateway.domain.limited:
         return np.inf
     return min(_limit(gateway, sign * np.ones((1, 1, gateway.dim))) for sign in (1, -1))
 

@@ -1,0 +1,1 @@
+"""Reading each head's W from measured scores, for any learner."""

@@ -1,1 +1,0 @@
-"""Algorithm 1 through files, for an oracle that Python cannot call."""
