@@ -86,7 +86,7 @@ def check_within(
     fit: Layer,
     uncertainties: Array,
 ) -> Verdict:
-    """The check on limited inputs, which `draw` gives, of a model whose `uncertainties` is from `fit`."""
+    """The check on limited inputs, which `draw` gives. `uncertainties` are from `fit`."""
     lengths = [min(n, gateway.max_length or n) for n in LENGTHS]
     gateway.expect(LIMITED * len(lengths))
     groups = [(X := draw(LIMITED, n), gateway.ask(X, extreme=True)) for n in lengths]

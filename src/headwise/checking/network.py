@@ -24,7 +24,7 @@ def check_network(
     seen: list[tuple[Array, Array]],
     rng: np.random.Generator,
 ) -> Verdict:
-    """`uncertainties` is the uncertainty of `odd`, whose values the network's units give a second time.
+    """`uncertainties` are those of `odd`, whose values the network's units give a second time.
 
     `seen` gathers every check's answers, so that a retry cannot pass by missing a rare fault.
     """
