@@ -10,7 +10,7 @@ from mpmath import mp
 
 import headwise
 from headwise.learners.interpolation import Interpolator
-from headwise.oracle.gateway import Gateway
+from headwise.oracle.access import Access
 from headwise.paper import experiments
 
 
@@ -36,7 +36,7 @@ def timed(owner, name):
     def wrapper(self, *arguments, **options):
         start = time.perf_counter()
         result = method(self, *arguments, **options)
-        total[0] += (getattr(self, "gateway", self).stage == "learn") * (
+        total[0] += (getattr(self, "access", self).ledger.stage == "learn") * (
             time.perf_counter() - start
         )
         return result
@@ -48,7 +48,7 @@ def timed(owner, name):
 def largest():
     """Decoding is the learner's time less its wait for the gateway, and so for the oracle."""
     hidden = headwise.Attention(*random_weights(128, 8, np.random.default_rng(0)))
-    learning, asking = timed(Interpolator, "attempt"), timed(Gateway, "ask_balls")
+    learning, asking = timed(Interpolator, "solve"), timed(Access, "ask_balls")
     start = time.perf_counter()
     result = headwise.recover(hidden.oracle(digits=180), rng=0, progress=False)
     ratio = (time.perf_counter() - start) / (learning[0] - asking[0])

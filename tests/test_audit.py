@@ -68,7 +68,7 @@ def test_isolation_failing_alone_is_no_defence():
     target = oracle(weights(4, 3, 0))
     wide = quiet(lambda X: target(X)[:, None].repeat(1, 100), 4, decimals=[1])
     assert wide.rows[1].outcome == "not attempted"
-    assert "too large for Fit" in wide.summary()[1]
+    assert "too large for our method" in wide.summary()[1]
 
 
 def test_a_budget_that_only_cuts_the_check_gives_the_heads_away():

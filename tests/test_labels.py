@@ -108,11 +108,9 @@ def test_limits_hold():
 @pytest.mark.parametrize(("fault", "passes"), [(1, True), (1 + 1e-3, False), (-1, False)])
 def test_the_check_rejects_what_random_labels_would_pass(fault, passes):
     parts, rng = weights(3, 2, 0), np.random.default_rng(0)
-    gateway = Gateway(labels(parts), 3, None, None, None, lambda _: None, labels=True)
+    access = Gateway(labels(parts), 3, labels=True).access
     model = Attention(abs(fault) * parts["W"], np.sign(fault) * parts["v"])
-    verdict = check_labels(
-        unwrap(model), gateway, probe_labels(gateway, rng), None, np.zeros(2), rng
-    )
+    verdict = check_labels(unwrap(model), access, probe_labels(access, rng), None, np.zeros(2), rng)
     assert (verdict.objection is None) == passes
     X = rng.standard_normal((1000, 3, 3))
     assert fault < 0 or np.mean((model(X) > 0) == labels(parts)(X).numpy()) > 0.995

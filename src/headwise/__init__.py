@@ -12,14 +12,17 @@ from headwise.errors import (
     HeadwiseError,
     OracleError,
     RecoveryError,
+    Setback,
 )
 from headwise.learners.fit import Fit
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
+from headwise.learners.protocol import Problem
 from headwise.models.attention import Attention
 from headwise.models.comparison import compare, distance, equivalent
 from headwise.models.distinguishing import distinguish
-from headwise.models.transformer import Transformer, load
+from headwise.models.kinds import load
+from headwise.models.transformer import Transformer
 from headwise.paper.enclosures import enclose
 from headwise.recovery import recover, recover_from_labels, recover_transformer, verify
 from headwise.recovery.result import Recovery
@@ -34,8 +37,10 @@ __all__ = [
     "Interpolation",
     "Isolation",
     "OracleError",
+    "Problem",
     "Recovery",
     "RecoveryError",
+    "Setback",
     "Transformer",
     "audit",
     "compare",

@@ -36,9 +36,21 @@ class CheckpointError(HeadwiseError, ValueError):
     """A checkpoint is another oracle's or problem's, damaged, in use, or cannot be written."""
 
 
+class Unsuitable(RecoveryError, ValueError):
+    """No method at hand can take the problem, which is known before the first query."""
+
+
 class Setback(Exception):
-    """One attempt failed, and other random choices may succeed. Users never see it raised."""
+    """A learner raises this to give up an attempt. Its message says why."""
 
 
 class LateSetback(Setback):
-    """One that has cost a whole run, as a model that fails the check does."""
+    """A setback that has cost a whole run's queries, as a model that fails the check does."""
+
+
+class OutsideDomain(Setback):
+    """A query is past a limit on the inputs, so it was not asked."""
+
+
+class Overflow(Setback):
+    """The oracle's answers to very large tokens are not finite."""

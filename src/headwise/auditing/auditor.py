@@ -1,25 +1,26 @@
 """One recovery under one setting, and what its outcome does and does not show."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from headwise.arrays import Array, floats, lengths, norm, relative
 from headwise.auditing.findings import BUDGET, NEARLY, Outcome, Row
 from headwise.auditing.settings import Setting
-from headwise.errors import BudgetExceeded, HeadwiseError, OracleError, RecoveryError
-from headwise.learners.fit.rounds import too_large
-from headwise.learners.isolation import Isolation
+from headwise.errors import BudgetExceeded, HeadwiseError, OracleError
+from headwise.learners.protocol import Outline, ruled_out
 from headwise.models.comparison import compare
+from headwise.oracle.access import Access
 from headwise.oracle.answers import read_answers
 from headwise.oracle.calls import Oracle
-from headwise.oracle.gateway import Gateway
 from headwise.progress import Progress, Reporter, reporter
-from headwise.recovery import recover
 from headwise.recovery.failures import HINT
+from headwise.recovery.methods import DEFAULTS, able
 from headwise.recovery.result import Recovery
+from headwise.recovery.run import started
+from headwise.recovery.tasks import find_attention
 
-TOO_LARGE = "the layer is too large for Fit, our method for coarse answers and short tokens"
+TOO_LARGE = "the layer is too large for our method for coarse answers and short tokens"
 
 
 @dataclass
@@ -42,18 +43,18 @@ class _Defended:
 
 
 class Auditor:
-    """`gateway` is for the sample inputs X. The first model recovered judges the later ones."""
+    """`access` is for the sample inputs X. The first model recovered judges the later ones."""
 
     def __init__(
         self,
         oracle: Oracle,
-        gateway: Gateway,
+        access: Access,
         X: Array,
         seed: int,
         progress: bool | Reporter | None,
     ) -> None:
-        self._oracle, self._gateway, self._seed, self._progress = oracle, gateway, seed, progress
-        self._X, self._normal = X, gateway.ask(X)
+        self._oracle, self._access, self._seed, self._progress = oracle, access, seed, progress
+        self._X, self._normal = X, access.ask(X)
         self.outputs: int = self._normal.shape[1]
         self.reference: Recovery | None = None
 
@@ -83,29 +84,30 @@ class Auditor:
         )
 
     @property
-    def _size_limit(self) -> str | None:
+    def _outline(self) -> Outline:
         heads = self.reference.model.heads if self.reference else None
-        return too_large(self._gateway.dim, self.outputs, heads)
+        return Outline(self._access.dim, self.outputs, heads=heads)
 
     def _recover(self, target: _Defended, most: int) -> Recovery:
         setting = target.setting
-        if setting.kind == "max_norm" and self._size_limit:
-            raise RecoveryError(f"{self._size_limit}.")
+        # A method that cannot hold the true number of heads would only waste time.
+        methods = able(DEFAULTS, replace(self._outline, max_norm=setting.max_norm))
         with reporter(self._progress) as report:
 
             def watch(now: Progress) -> None:
                 target.past_probe |= now.stage != "probe"
                 report(now)
 
-            return recover(
+            with started(
+                "attention",
                 target,
-                self._gateway.dim,
-                max_norm=setting.value if setting.kind == "max_norm" else None,
+                self._access.dim,
+                max_norm=setting.max_norm,
                 max_queries=int(min(setting.budget, most)),
-                method=Isolation() if setting.coarsens and self._size_limit else None,
                 rng=self._seed,
                 progress=watch,
-            )
+            ) as run:
+                return find_attention(replace(run, methods=methods))
 
     def _outcome(
         self, target: _Defended, error: Exception | None, heads: int | None, most: int
@@ -124,7 +126,7 @@ class Auditor:
             return "not attempted", "the oracle failed"
         if target.queries and not target.past_probe:
             return "not attempted", "no method of ours could start on such answers"
-        if self._size_limit:
+        if any(ruled_out(method, self._outline) for method in DEFAULTS):
             return "not attempted", TOO_LARGE
         return "not recovered", "no model passed the check"
 
@@ -148,7 +150,7 @@ class Auditor:
         answers = self._normal
         if setting.kind == "max_norm":
             try:
-                answers = self._gateway.ask(setting.inputs(self._X))
+                answers = self._access.ask(setting.inputs(self._X))
             except OracleError:
                 return None
         changed = setting.outputs(answers, np.random.default_rng([self._seed, 2]))

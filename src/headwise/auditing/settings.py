@@ -41,8 +41,12 @@ class Setting:
     def budget(self) -> float:
         return self.value if self.kind == "max_queries" else math.inf
 
+    @property
+    def max_norm(self) -> float:
+        return self.value if self.kind == "max_norm" else math.inf
+
     def inputs(self, X: Array) -> Array:
-        return Domain(self.value).project(X) if self.kind == "max_norm" else X
+        return Domain(X.shape[-1], self.max_norm).project(X)
 
     def outputs(self, answers: Array, rng: np.random.Generator) -> Array:
         if self.kind == "decimals":

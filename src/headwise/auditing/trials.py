@@ -45,8 +45,8 @@ def audit(
         name: what the report calls the layer.
         tell: gets the cost before any query, and then each outcome. None prints to stderr.
     """
-    gateway = Gateway(oracle, dim, None, None, None, lambda _: None)
-    d, seed, started = gateway.dim, run_seed(rng), time.perf_counter()
+    access = Gateway(oracle, dim).access
+    d, seed, started = access.dim, run_seed(rng), time.perf_counter()
     settings = sweep(d, decimals, noise, max_norm, max_queries)
     most = optional_whole("limit", limit, 1) or max(LEAST, 16 * d * d)
     if inputs is None:
@@ -57,7 +57,7 @@ def audit(
     total = sum(len(X) + min(most, x.budget) for x in settings)
     tell(f"This audit makes {len(settings)} recoveries, and asks at most {total:,} queries in all.")
 
-    auditor, rows = Auditor(oracle, gateway, X, seed, progress), []
+    auditor, rows = Auditor(oracle, access, X, seed, progress), []
     for setting in settings:
         rows.append(row := auditor.row(setting, most))
         tell(f"{row.setting}: {row.outcome}, {row.queries:,} queries.")
@@ -72,7 +72,7 @@ def audit(
         heads=auditor.reference.model.heads if auditor.reference else None,
         inputs=f"{len(X):,} {source} sequences of length {X.shape[1]}",
         limit=most,
-        queries=gateway.queries + sum(row.queries for row in rows),
+        queries=access.ledger.queries + sum(row.queries for row in rows),
         seconds=time.perf_counter() - started,
         rows=tuple(rows),
     )

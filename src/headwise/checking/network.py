@@ -3,11 +3,11 @@
 import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, relative, rms
-from headwise.checking.check import Verdict, verdict
+from headwise.checking.verdict import Verdict, verdict
 from headwise.models.layer import Layer
 from headwise.models.network import Network, on_kinks, token_size
-from headwise.oracle.gateway import Gateway
-from headwise.probing import Findings
+from headwise.oracle.access import Access
+from headwise.probing.findings import Findings
 
 LENGTHS = (1, 2, 3, 8, 30)
 PLAIN = 40  # queries at each length and scale
@@ -17,7 +17,7 @@ ON_KINK = 4  # for each unit: two that were merged differ from their sum only ne
 def check_network(
     network: Network,
     odd: Layer,
-    gateway: Gateway,
+    access: Access,
     findings: Findings,
     tol: float | None,
     uncertainties: Array,
@@ -28,18 +28,18 @@ def check_network(
 
     `seen` gathers every check's answers, so that a retry cannot pass by missing a rare fault.
     """
-    d, size = gateway.dim, token_size(network.layer)
-    gateway.expect(2 * PLAIN * len(LENGTHS) + ON_KINK * len(network.w))
+    d, size = access.dim, token_size(network.layer)
+    access.ledger.expect(2 * PLAIN * len(LENGTHS) + ON_KINK * len(network.w))
     scales = np.repeat([1, size], PLAIN)[:, None, None]
     groups = [
-        gateway.domain.project(scales * rng.standard_normal((len(scales), length, d)))
-        for length in sorted({min(n, gateway.max_length or n) for n in LENGTHS})
+        access.domain.project(scales * rng.standard_normal((len(scales), length, d)))
+        for length in sorted({access.domain.length(n) for n in LENGTHS})
     ]
     ends = size * rng.standard_normal((2, ON_KINK * len(network.w), 3, d))
-    groups.append(on_kinks(network, *gateway.domain.project(2 * ends) / 2))
+    groups.append(on_kinks(network, *access.domain.project(2 * ends) / 2))
 
     missed, sizes = [], []
-    seen += [(X, gateway.ask(X, extreme=True)[:, 0]) for X in groups]
+    seen += [(X, access.ask(X, extreme=True)[:, 0]) for X in groups]
     for X, answers in seen:
         # Sizes differ within a group, and each sequence counts alike.
         weights = 1 / np.abs(X).max(axis=(1, 2))

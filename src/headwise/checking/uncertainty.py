@@ -14,7 +14,7 @@ from headwise.checking.cancellation import cancellation
 from headwise.models.canonical import separation
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.response import rounding_gain, score_derivatives
-from headwise.probing import Findings
+from headwise.probing.findings import Findings
 
 FARTHEST = 1e12  # past this radius a float64 token cannot be put on a boundary
 PARTED = 1e-4  # for heads this far apart, float64 can work out what cancels
@@ -44,7 +44,7 @@ def uncertainty(
     rounded = layer.rounded
     # Only the norms of a head's outputs matter here, so it may as well have few of them.
     slim = replace(rounded, heads=tuple(replace(h, v=h.v.narrowed()) for h in rounded.heads))
-    weights = [1 / findings.expected(rounding_gain(slim, sample.X)) for sample in samples]
+    weights = [1 / findings.expected_noise(rounding_gain(slim, sample.X)) for sample in samples]
     weights = [weight / max(map(np.max, weights)) for weight in weights]
     aimer, hidden = Aimer(slim, rng), cache(lambda: cancellation(rounded, rng))
     result = []

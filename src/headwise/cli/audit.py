@@ -16,7 +16,6 @@ from headwise.cli.targets import (
     Dtype,
     LayerNumber,
     Positions,
-    Projection,
     Scalar,
     Target,
     file_of,
@@ -24,6 +23,7 @@ from headwise.cli.targets import (
     open_target,
 )
 from headwise.extras import require
+from headwise.oracle.gateway import Gateway
 
 Number = TypeVar("Number", int, float)
 
@@ -53,8 +53,11 @@ def audit(
         notes = [f"layer {layer or 0}"] * (kind_of(target) == "pretrained")
         notes += [f"in {dtype}"] * bool(dtype) + ["at position zero"] * bool(positions)
         notes += ["read along one random direction"] * scalar
+        if scalar:
+            access = Gateway(oracle, dim, readout_seed=seed or 0).access
+            oracle, dim = access.ask_unchecked, access.dim
         found = trials.audit(
-            Projection(oracle, seed or 0) if scalar else oracle,
+            oracle,
             dim,
             decimals=_numbers("--decimals", decimals, int),
             noise=_numbers("--noise", noise, float),

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from headwise.cli.compare import PROMISE, report_comparison
+from headwise.cli.compare import report_agreement
 from headwise.cli.output import AsJson, Seed, reporting
+from headwise.models.agreement import agreement
 from headwise.models.attention import Attention
-from headwise.models.comparison import compare
 from headwise.recovery import recover
+from headwise.recovery.result import stored_with_notes
 
 DIM, HEADS = 12, 4
 
@@ -23,6 +24,4 @@ def demo(seed: Seed = None, as_json: AsJson = False) -> None:
         result = recover(lambda X: hidden(X).astype(np.float32), DIM, rng=learning)
         report.recovery(result)
         report.lines.append("\nAgainst the hidden weights:")
-        limits = PROMISE * result.uncertainty
-        found = compare(result.model, hidden)
-        report_comparison(report, found, limits.tolist(), PROMISE * result.error, limits.max())
+        report_agreement(report, agreement(stored_with_notes(result), hidden._stored()))

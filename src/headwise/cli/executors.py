@@ -4,10 +4,9 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Any
 
 from headwise.extras import require
 
@@ -57,21 +56,3 @@ def _start_worker() -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-class FirstHere(Executor):
-    """Runs its first task in this process, for an oracle that saturated something on that call."""
-
-    def __init__(self, executor: Executor) -> None:
-        self._executor, self._first = executor, True
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._executor, name)
-
-    def submit(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if not self._first:
-            return self._executor.submit(task, *args, **kwargs)
-        self._first = False
-        future: Future[Any] = Future()
-        future.set_result(task(*args, **kwargs))
-        return future

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Annotated, Any
@@ -14,10 +14,8 @@ from typing import Annotated, Any
 import typer
 
 from headwise.errors import HeadwiseError, OracleError, RecoveryError
-from headwise.models.attention import unwrap
 from headwise.models.files import write
-from headwise.models.transformer import Transformer, attention_of, to_stored
-from headwise.recovery.result import Recovery
+from headwise.recovery.result import Recovery, recovery_fields, stored_with_notes
 from headwise.tables import text_table
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
@@ -39,20 +37,9 @@ class Report:
         self.lines.append(str(result))
 
     def save(self, result: Recovery, path: Path, **notes: object) -> None:
-        notes = {"recovery": recovery_fields(result), **notes}
-        write(path, replace(to_stored(result.model), notes=notes))
+        write(path, stored_with_notes(result, **notes))
         self.data["output"] = str(path)
         self.lines.append(f"Saved to {path}")
-
-
-def recovery_fields(result: Recovery) -> dict[str, Any]:
-    layer = unwrap(attention_of(result.model))
-    units = {"units": result.model.units} if isinstance(result.model, Transformer) else {}
-    return {item.name: getattr(result, item.name) for item in fields(result)} | {
-        "model": {"dim": layer.dim, "heads": len(layer.heads), "outputs": layer.outputs} | units,
-        "uncertainty": result.uncertainty.tolist(),
-        "method": result.method and type(result.method).__name__,
-    }
 
 
 @contextmanager

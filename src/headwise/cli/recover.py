@@ -5,15 +5,13 @@ from typing import Annotated
 
 from typer import Option
 
-from headwise import recovery
-from headwise.cli.executors import FirstHere, executor_for
+from headwise.cli.executors import executor_for
 from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
 from headwise.cli.targets import (
     Dim,
     Dtype,
     LayerNumber,
     Positions,
-    Projection,
     Scalar,
     Target,
     file_of,
@@ -21,6 +19,8 @@ from headwise.cli.targets import (
     open_target,
 )
 from headwise.models.transformer import Transformer
+from headwise.recovery.run import started
+from headwise.recovery.tasks import TASKS
 
 
 def recover(
@@ -58,14 +58,13 @@ def recover(
         if output is not None:
             require_writable(output, file_of(target), *filter(None, [checkpoint]))
         oracle = open_target(target, dim, layer, dtype, positions)
-        projection, learn = Projection(oracle, seed or 0), recovery.recover
-        if labels:
-            learn = recovery.recover_from_labels
-        elif transformer or isinstance(oracle, Transformer):
-            learn = recovery.recover_transformer
-        with executor_for(workers, scheduler) as executor:
-            result = learn(
-                projection if scalar else oracle,
+        network = transformer or isinstance(oracle, Transformer)
+        task = "labels" if labels else "transformer" if network else "attention"
+        with (
+            executor_for(workers, scheduler) as executor,
+            started(
+                task,
+                oracle,
                 dim,
                 heads=heads,
                 max_heads=max_heads,
@@ -77,10 +76,13 @@ def recover(
                 batch_size=batch_size,
                 rng=seed,
                 checkpoint=checkpoint,
-                executor=FirstHere(executor) if executor and scalar else executor,
-            )
+                executor=executor,
+                readout_seed=(seed or 0) if scalar else None,
+            ) as run,
+        ):
+            result = TASKS[task](run)
         report.recovery(result)
         if output is not None:
-            readout = None if projection.readout is None else projection.readout.tolist()
+            readout = None if run.gateway.readout is None else run.gateway.readout.tolist()
             number = (layer or 0) if kind_of(target) == "pretrained" else None
             report.save(result, output, layer=number, readout=readout)

@@ -5,16 +5,13 @@ import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
-import numpy as np
 from typer import Argument, Option
 
 from headwise.adapters.onnx import from_onnx
 from headwise.adapters.pretrained import from_pretrained
 from headwise.adapters.torch import from_torch
-from headwise.arrays import Array, dots, floats, unit
 from headwise.errors import OracleError
-from headwise.models.transformer import load
-from headwise.oracle.answers import read_answers
+from headwise.models.kinds import load
 from headwise.oracle.calls import Oracle
 
 Target = Annotated[
@@ -74,20 +71,3 @@ def _from_script(target: str) -> Oracle:
     if not callable(oracle):
         raise ValueError(f"{file} has no callable named {name!r}")
     return oracle
-
-
-class Projection:
-    """An oracle's output along a random unit vector, drawn once the output's width is known."""
-
-    def __init__(self, oracle: Oracle, seed: int) -> None:
-        self._oracle, self._seed = oracle, seed
-        self.dim = getattr(oracle, "dim", None)
-        self.readout: Array | None = None
-
-    def __call__(self, X: Array) -> Array:
-        known = None if self.readout is None else len(self.readout)
-        answers = floats(read_answers(self._oracle(X), X.shape, known))
-        if self.readout is None:
-            drawn = unit(np.random.default_rng([self._seed, 1]).standard_normal(answers[0].size))
-            self.readout = drawn if len(drawn) > 1 else np.ones(1)
-        return dots(answers, self.readout)

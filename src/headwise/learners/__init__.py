@@ -1,1 +1,1 @@
-"""The methods. Each sees the gateway and the probe's findings, never the target."""
+"""The methods that learn a model from answers. `protocol` says what they have in common."""

@@ -1,16 +1,15 @@
 """Each head's uncertainty, from the covariance of a least-squares fit."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import qr, solve_triangular
 from scipy.linalg.lapack import dpocon, dposv
 
 from headwise.arrays import EPSILON, Array, lengths, norm, relative, rms
-from headwise.learners.attempt import Attempt
 from headwise.least_squares.descent import Data
 from headwise.least_squares.tangent import Tangent
-from headwise.models.layer import Layer, Matrix
+from headwise.models.layer import Head, Layer, Matrix
 
 SAFETY = 2  # for errors that lie mostly along one direction, and for noise that is not random
 SOUND = 1e12  # up to this condition number, the normal equations keep some digits
@@ -18,7 +17,19 @@ UNFIXED = 1e100  # the error in a coordinate that moves no answer, far past any 
 DRAWS = 24  # of the error that the noise could cause
 
 
-def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Attempt:
+@dataclass(frozen=True)
+class Fitted:
+    """A least-squares fit, and each head's relative standard error with a margin of safety."""
+
+    layer: Layer
+    errors: dict[Head, float]
+
+    def standard_errors(self, layer: Layer) -> Array:
+        """For a canonical form's heads. A merged head was not told apart, and gets infinity."""
+        return np.array([self.errors.get(head, np.inf) for head in layer.heads])
+
+
+def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Fitted:
     """The layer, with any W that cannot be told from zero set to zero, and its heads' errors."""
     (d, k), tangent = layer.skip.shape, Tangent(layer)
     J, scales = data.jacobian(tangent)
@@ -40,7 +51,7 @@ def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Atte
             head = replace(head, W=Matrix(np.zeros((d, d))), bias=np.zeros(d))
         worst = max(relative(norm(scoring), head.strength), relative(norm(value), head.v.norm))
         found[head] = SAFETY * max(worst, EPSILON)
-    return Attempt(replace(layer, heads=tuple(found)), found)
+    return Fitted(replace(layer, heads=tuple(found)), found)
 
 
 def _first_copies(data: Data) -> Array:

@@ -69,6 +69,11 @@ def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) 
     return layer
 
 
+def converged(layer: Layer, data: Data) -> Layer:
+    """Descend to the minimum, to within a χ² of about one, as the covariance assumes."""
+    return descend(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
+
+
 def _with_best_values(layer: Layer, data: Data) -> tuple[Layer, Array]:
     """The values enter linearly. Solving for them anew lets a step follow a curved valley."""
     q = np.column_stack([data.X[:, -1], np.ones(len(data.X))])

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from mpmath import mp
@@ -22,8 +21,9 @@ from headwise.arguments import (
 )
 from headwise.arrays import Array, dyadic, read_only
 from headwise.extras import require
+from headwise.models.base import Model
 from headwise.models.canonical import canonical
-from headwise.models.files import Stored, write
+from headwise.models.files import Format, Stored
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.precise import PreciseOracle
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, balls, digits_held, mpfs
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from headwise.models.torch_modules import AttentionModule
 
 
-class Attention:
+class Attention(Model):
     """Multi-head softmax attention, read at the last token q of x_1..x_n.
 
         score[h, i] = x_i · (W[h] @ q + query_bias[h])
@@ -46,6 +46,8 @@ class Attention:
     >>> model([[[1.0], [2.0]]])
     array([3.])
     """
+
+    _format = Format("headwise.attention", newest=2)
 
     def __init__(
         self,
@@ -101,14 +103,6 @@ class Attention:
             return Head(Matrix(*factors), np.zeros(dim), Matrix(draw(dim, 1)))
 
         return wrap(Layer(tuple(head() for _ in range(heads)), np.zeros((dim, 1)), np.zeros(1)))
-
-    @property
-    def heads(self) -> int:
-        return len(self._layer.heads)
-
-    @property
-    def dim(self) -> int:
-        return self._layer.dim
 
     @property
     def digits(self) -> int | None:
@@ -173,9 +167,21 @@ class Attention:
 
         return AttentionModule(self._layer.rounded, self._scalar, causal)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file that `headwise.load` opens. It appears whole or not at all."""
-        write(path, Stored(self._layer, self._scalar))
+    def _attention(self) -> Layer:
+        return self._layer
+
+    def _canonical(self) -> Attention:
+        return wrap(canonical(self._layer))
+
+    def _stored(self) -> Stored:
+        version = 1 if self.digits is None else 2  # which added long numbers
+        return Stored(self._format, version, self._layer, self._scalar)
+
+    @classmethod
+    def _restored(cls, stored: Stored) -> Self:
+        model = cls.__new__(cls)
+        model._layer, model._scalar = stored.layer, stored.scalar
+        return model
 
     def _shaped(self, array: Array) -> Array:
         return array[..., 0] if self._scalar else array

@@ -9,12 +9,10 @@ from scipy.optimize import linear_sum_assignment
 
 from headwise.arguments import tolerance
 from headwise.arrays import Array, floats, norm, relative
-from headwise.models.attention import unwrap
+from headwise.models.base import Model, attention_of
 from headwise.models.canonical import canonical, canonical_heads, separation
 from headwise.models.layer import Head, Layer
 from headwise.models.mergers import Unmatched, absorb
-from headwise.models.network import largest_gap
-from headwise.models.transformer import Model, Transformer, attention_of, unwrap_network
 
 
 @dataclass(frozen=True)
@@ -71,8 +69,8 @@ def equivalent(a: Model, b: Model, tol: float = 1e-9) -> bool:
     outputs, at every unit's kink and elsewhere, since many networks give one function.
     """
     layers, tol = _layers(a, b), tolerance(tol)
-    if isinstance(a, Transformer) and isinstance(b, Transformer):
-        return largest_gap(unwrap_network(a), unwrap_network(b)) <= tol
+    if (gap := a._output_gap(b)) is not None:
+        return gap <= tol
     x, y = (canonical(layer, tol) for layer in layers)
     if len(x.heads) != len(y.heads):
         return False
@@ -110,8 +108,8 @@ def compare(a: Model, b: Model, tol: float = 0) -> Comparison:
 
 
 def _layers(a: Model, b: Model) -> tuple[Layer, Layer]:
-    x, y = unwrap(attention_of(a)), unwrap(attention_of(b))
-    if isinstance(a, Transformer) != isinstance(b, Transformer):
+    x, y = attention_of(a), attention_of(b)
+    if a._format != b._format:
         raise TypeError(f"cannot compare {a} with {b}; a Transformer's heads are in .odd_part()")
     if x.skip.shape != y.skip.shape:
         raise ValueError(f"cannot compare {a} with {b}: their dimensions or outputs differ")

@@ -19,23 +19,31 @@ from headwise.errors import FormatError
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.precision import balls, from_binary, mpfs, to_binary
 
-ATTENTION, TRANSFORMER = "headwise.attention", "headwise.transformer"
-VERSIONS = {ATTENTION: 2, TRANSFORMER: 1}  # 2 adds long numbers; float64 is still written as 1
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    newest: int  # version
+    vectors: tuple[
+        str, ...
+    ] = ()  # the tensors beside the layer, each with an entry for each output
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A file's contents. `version` is the oldest that can hold them."""
+
+    format: Format
+    version: int
     layer: Layer
     scalar: bool
+    vectors: dict[str, Array] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)  # where a recovered model came from
-    w: Array | None = None  # a Transformer's weights on the layer's rectified outputs
 
 
 def write(path: str | os.PathLike[str], stored: Stored) -> None:
     layer = stored.layer
-    tensors = {"skip": layer.skip, "offset": layer.offset}
-    if stored.w is not None:
-        tensors["w"] = stored.w
+    tensors = {"skip": layer.skip, "offset": layer.offset, **stored.vectors}
     for h, head in enumerate(layer.heads):
         tensors[f"heads.{h}.query_bias"] = head.bias
         for name, matrix in (("W", head.W), ("v", head.v)):
@@ -48,8 +56,8 @@ def write(path: str | os.PathLike[str], stored: Stored) -> None:
         tensors, described["digits"] = _split(tensors), layer.digits
     about = json.dumps(described)
     metadata = {
-        "format": ATTENTION if stored.w is None else TRANSFORMER,
-        "version": "1" if layer.digits is None else "2",
+        "format": stored.format.name,
+        "version": str(stored.version),
         "model": about,
         "sha256": _checksum(about, tensors),
     }
@@ -72,12 +80,12 @@ def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> Stored:
+def read(path: str | os.PathLike[str], formats: Iterable[Format]) -> Stored:
     Path(path).open("rb").close()  # a missing file or a folder gets the usual error
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            _require_known(path, metadata)
+            known, version = _format_of(path, metadata, formats)
             tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
     except (SafetensorError, TypeError) as error:
         raise FormatError(
@@ -87,25 +95,28 @@ def read(path: str | os.PathLike[str]) -> Stored:
     if metadata.get("sha256") != _checksum(about, tensors):
         raise FormatError(f"{path} is damaged: its contents do not match its checksum")
     try:
-        return _assemble(json.loads(about), tensors, metadata["format"] == TRANSFORMER)
+        return _assemble(json.loads(about), tensors, known, version)
     except (KeyError, TypeError, ValueError) as error:
         raise FormatError(f"{path} does not hold a valid model ({error!r})") from error
 
 
-def _require_known(path: object, metadata: dict[str, str]) -> None:
-    if not (newest := VERSIONS.get(metadata.get("format", ""))):
+def _format_of(
+    path: object, metadata: dict[str, str], formats: Iterable[Format]
+) -> tuple[Format, int]:
+    if not (known := next((x for x in formats if x.name == metadata.get("format")), None)):
         raise FormatError(
             f"{path} is a safetensors file, but not a headwise model. "
             "For a checkpoint, name its folder or use headwise.read_weights."
         )
-    version = metadata.get("version", "")
+    version, newest = metadata.get("version", ""), known.newest
     if version.isdecimal() and int(version) > newest:
         raise FormatError(
             f"{path} is in format version {version}, and this headwise reads up to {newest}. "
             "Upgrade headwise."
         )
-    if version not in ("1", "2"):
+    if version not in map(str, range(1, newest + 1)):
         raise FormatError(f"{path} is damaged: its format version is {version!r}")
+    return known, int(version)
 
 
 def _checksum(about: str, tensors: dict[str, Array]) -> str:
@@ -130,7 +141,9 @@ def _join(tensors: dict[str, Array]) -> dict[str, Array]:
     }
 
 
-def _assemble(about: dict[str, Any], tensors: dict[str, Array], network: bool) -> Stored:
+def _assemble(
+    about: dict[str, Any], tensors: dict[str, Array], known: Format, version: int
+) -> Stored:
     digits = whole_digits(about["digits"]) if "digits" in about else None
     if digits is not None:
         tensors = _join(tensors)
@@ -158,7 +171,7 @@ def _assemble(about: dict[str, Any], tensors: dict[str, Array], network: bool) -
 
     heads = tuple(head(f"heads.{h}") for h in range(about["heads"]))
     layer = Layer(heads, tensors.pop("skip"), vector("offset", k), digits)
-    w = vector("w", k) if network else None
+    vectors = {name: vector(name, k) for name in known.vectors}
     if tensors or 0 in (d, k) or (about["scalar"] and k != 1):
         raise ValueError("the tensors do not match the description")
-    return Stored(layer, bool(about["scalar"]), dict(about["notes"]), w)
+    return Stored(known, version, layer, bool(about["scalar"]), vectors, dict(about["notes"]))

@@ -7,10 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from headwise.arrays import Array
-from headwise.models.attention import unwrap
+from headwise.models.base import Model, attention_of
 from headwise.models.comparison import compare
 from headwise.models.layer import Head
-from headwise.models.transformer import Model, attention_of
 
 MAX_HEADS = 64
 
@@ -53,7 +52,7 @@ def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> F
 
 
 def _heads(model: Model) -> tuple[Head, ...]:
-    return unwrap(attention_of(model)).rounded.heads
+    return attention_of(model).rounded.heads
 
 
 class _Shown(Figure):

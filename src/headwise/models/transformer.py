@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,8 +12,10 @@ from headwise.arguments import real_array, tokens, whole_digits
 from headwise.arrays import Array, read_only
 from headwise.extras import require
 from headwise.models.attention import Attention, unwrap, wrap
-from headwise.models.files import Stored, read, write
-from headwise.models.network import Network
+from headwise.models.base import Model
+from headwise.models.files import Format, Stored
+from headwise.models.layer import Layer
+from headwise.models.network import Network, largest_gap
 from headwise.models.precise import PreciseOracle
 from headwise.precision import balls, mpfs, working
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from headwise.models.torch_modules import TransformerModule
 
 
-class Transformer:
+class Transformer(Model):
     """Attention and then a bias-free ReLU network, read at the last token q.
 
         output = Σ_j w[j] · relu(Σ_h B[j, h] · a_h + skip[j] · q)
@@ -33,6 +34,8 @@ class Transformer:
     >>> model([[[1.0], [2.0]], [[1.0], [-2.0]]])
     array([3., 0.])
     """
+
+    _format = Format("headwise.transformer", newest=1, vectors=("w",))
 
     def __init__(
         self, W: ArrayLike, B: ArrayLike, w: ArrayLike, *, skip: ArrayLike | None = None
@@ -48,14 +51,6 @@ class Transformer:
         if skip.shape != shape[::2]:
             raise ValueError(f"skip must have shape {shape[::2]}, not {skip.shape}")
         self._network = Network(unwrap(Attention(W, B.transpose(1, 2, 0), skip=skip.T)), w)
-
-    @property
-    def heads(self) -> int:
-        return len(self._network.layer.heads)
-
-    @property
-    def dim(self) -> int:
-        return self._network.layer.dim
 
     @property
     def units(self) -> int:
@@ -86,7 +81,7 @@ class Transformer:
 
     def odd_part(self) -> Attention:
         """T(X) − T(−X): the same heads, with the effective values Σ_j w[j] · B[j, h]."""
-        return wrap(self._network.layer.projected(self._network.w[:, None]))
+        return wrap(self._attention())
 
     def oracle(self, digits: int = 180) -> PreciseNetwork:
         """The same function, answering in `mpmath.mpf` rounded to `digits`."""
@@ -100,9 +95,23 @@ class Transformer:
 
         return TransformerModule(self._network, causal)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file that `headwise.load` opens. It appears whole or not at all."""
-        write(path, to_stored(self))
+    def _attention(self) -> Layer:
+        return self._network.layer.projected(self._network.w[:, None])
+
+    def _other_parts(self) -> dict[str, int]:
+        return {"units": self.units}
+
+    def _output_gap(self, other: Self) -> float:
+        return largest_gap(self._network, other._network)
+
+    def _stored(self) -> Stored:
+        return Stored(self._format, 1, self._network.layer, False, {"w": self._network.w})
+
+    @classmethod
+    def _restored(cls, stored: Stored) -> Self:
+        model = cls.__new__(cls)
+        model._network = Network(stored.layer, stored.vectors["w"])
+        return model
 
 
 @dataclass(frozen=True)
@@ -118,10 +127,9 @@ class PreciseNetwork:
         return mpfs(outputs, self.inner.digits)
 
 
-Model = Attention | Transformer
-
-
-def unwrap_network(model: Transformer) -> Network:
+def unwrap_network(model: object) -> Network:
+    if not isinstance(model, Transformer):
+        raise TypeError(f"expected a headwise.Transformer, not {type(model).__name__}")
     return model._network
 
 
@@ -129,25 +137,3 @@ def wrap_network(network: Network) -> Transformer:
     model = Transformer.__new__(Transformer)
     model._network = network
     return model
-
-
-def attention_of(model: Model) -> Attention:
-    """The model that holds the heads which can be identified."""
-    return model.odd_part() if isinstance(model, Transformer) else model
-
-
-def to_stored(model: Model) -> Stored:
-    if isinstance(model, Transformer):
-        return Stored(model._network.layer, False, w=model._network.w)
-    return Stored(layer := unwrap(model), layer.outputs == 1)
-
-
-def from_stored(stored: Stored) -> Model:
-    if stored.w is None:
-        return wrap(stored.layer, stored.scalar)
-    return wrap_network(Network(stored.layer, stored.w))
-
-
-def load(path: str | os.PathLike[str]) -> Model:
-    """Open a saved model. A damaged, foreign or newer file raises `FormatError`."""
-    return from_stored(read(path))

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headwise.arrays import Array, floats, lengths
+from headwise.arrays import Array, dots, floats, lengths
 from headwise.errors import OracleError
 from headwise.oracle.answers import read_answers, read_labels
+from headwise.oracle.readout import random_readout
+from headwise.precision import balls
 
 Oracle = Callable[[Array], object]
 
@@ -15,10 +17,14 @@ Oracle = Callable[[Array], object]
 @dataclass(frozen=True)
 class Caller:
     oracle: Oracle
-    labels: bool
+    labels: bool  # whether it answers with labels
+    readout_seed: int | None = None  # if set, the output is read along one random direction
 
-    def __call__(self, X: Array, outputs: int | None) -> Array:
-        """The answers (batch, k). `outputs` is the width of earlier ones, if there were any."""
+    def __call__(self, X: Array, outputs: int | None) -> tuple[Array, int]:
+        """The answers (batch, k), and the width of the oracle's own output.
+
+        `outputs` is that width in earlier calls, if there were any.
+        """
         X = np.require(X, requirements=["C", "W"])  # an array that has travelled may be read-only
         try:
             with np.errstate(all="ignore"):  # overflow is judged from the answers
@@ -29,11 +35,20 @@ class Caller:
             raise OracleError(
                 f"On an input of shape {X.shape} the oracle raised {error!r}. {_hint(X, outputs)}"
             ) from error
-        return (
-            read_labels(returned, X.shape)
-            if self.labels
-            else read_answers(returned, X.shape, outputs)
-        )
+        if self.labels:
+            return read_labels(returned, X.shape), 1
+        answers = read_answers(returned, X.shape, outputs)
+        width = answers.shape[1]
+        if self.readout_seed is not None:
+            answers = dots(floats(answers), random_readout(self.readout_seed, width))[:, None]
+        return answers, width
+
+
+def joined(parts: list[Array]) -> Array:
+    """Batches of answers as one array, of balls if any batch holds them."""
+    if any(part.dtype == object for part in parts):
+        parts = [part if part.dtype == object else balls(part) for part in parts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def not_finite(answers: Array) -> Array:

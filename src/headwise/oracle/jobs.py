@@ -24,10 +24,13 @@ class Job(Protocol):
         """`answers` holds balls (batch,) for each of the batches."""
 
 
-def answer(caller: Caller, X: Array, outputs: int | None) -> Array | tuple[bytes, tuple[int, int]]:
+Packed = tuple[bytes, tuple[int, int]]
+
+
+def answer(caller: Caller, X: Array, outputs: int | None) -> tuple[Array | Packed, int]:
     """Balls cannot be pickled, so they come back packed."""
-    answers = caller(X, outputs)
-    return (pack(answers), answers.shape) if answers.dtype == object else answers
+    answers, width = caller(X, outputs)
+    return (pack(answers), answers.shape) if answers.dtype == object else answers, width
 
 
 def decode(_: Caller, frozen: bytes) -> bytes:
@@ -35,7 +38,9 @@ def decode(_: Caller, frozen: bytes) -> bytes:
     return freeze(job.decode(iter(answers)))
 
 
-def ask_and_decode(caller: Caller, frozen: bytes, batch_size: int | None) -> bytes:
+def ask_and_decode(
+    caller: Caller, frozen: bytes, batch_size: int | None, outputs: int | None
+) -> bytes:
     """The result, the tokens sent, and the longest one's norm."""
     tokens, longest = 0, 0.0
 
@@ -43,7 +48,8 @@ def ask_and_decode(caller: Caller, frozen: bytes, batch_size: int | None) -> byt
         nonlocal tokens, longest
         tokens, longest = tokens + X[..., 0].size, max(longest, float(lengths(X).max()))
         size = batch_size or len(X)
-        answers = np.vstack([caller(X[i : i + size].copy(), 1) for i in range(0, len(X), size)])
+        parts = (X[i : i + size].copy() for i in range(0, len(X), size))
+        answers = np.vstack([caller(part, outputs)[0] for part in parts])
         require_finite(X, not_finite(answers))
         return answers[:, 0] if answers.dtype == object else balls(answers[:, 0])
 

@@ -1,4 +1,4 @@
-"""A few whole queries in a checkpoint, asked again to confirm that the oracle is the same."""
+"""Spot checks: a few queries in a checkpoint, asked again to confirm that it is this oracle's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,20 +15,21 @@ from headwise.precision import difference
 ROWS, LABEL_ROWS = 8, 16
 OUTLIERS = 2  # answers that may fall on the other side of a rounding step, or of a sharp head
 FLOOR_SLACK, RELATIVE_SLACK = 4, 30  # another machine or batch size draws the noise anew
+PREFIX = "witness "  # of a spot check's name in the file
 UNMEASURED = 0.1  # answers that differ by more than this are no noise that the probe would accept
 
 
-def pin(store: Checkpoint, name: str, X: Array, answers: Array) -> None:
+def keep(store: Checkpoint, name: str, X: Array, answers: Array) -> None:
     if not not_finite(answers).any():
-        witness = {"X": X.tolist(), "outputs": answers.shape[1], "answers": pack(answers).hex()}
-        store.note(f"witness {name}", witness)
+        kept = {"X": X.tolist(), "outputs": answers.shape[1], "answers": pack(answers).hex()}
+        store.note(PREFIX + name, kept)
 
 
 def confirm(store: Checkpoint, ask: Callable[[Array], Array]) -> None:
     """Raise if the answers are another oracle's."""
     noise, exact = store.facts.get("noise"), []
-    for witness in [x for name, x in store.facts.items() if name.startswith("witness ")]:
-        gaps, size = _gaps(store, witness, ask)
+    for kept in [x for name, x in store.facts.items() if name.startswith(PREFIX)]:
+        gaps, size = _gaps(store, kept, ask)
         exact.append(not gaps.any())
         if noise is None:
             gap, limit = rms(gaps[:, None]), UNMEASURED * size
@@ -42,11 +43,11 @@ def confirm(store: Checkpoint, ask: Callable[[Array], Array]) -> None:
 
 
 def _gaps(
-    store: Checkpoint, witness: dict[str, Any], ask: Callable[[Array], Array]
+    store: Checkpoint, kept: dict[str, Any], ask: Callable[[Array], Array]
 ) -> tuple[Array, float]:
     """How far each answer has moved, least first; and their size."""
-    X = np.array(witness["X"])
-    then, now = unpack(bytes.fromhex(witness["answers"]), (len(X), witness["outputs"])), ask(X)
+    X = np.array(kept["X"])
+    then, now = unpack(bytes.fromhex(kept["answers"]), (len(X), kept["outputs"])), ask(X)
     if then.shape != now.shape:
         raise _another(store, f"it gave {then.shape[1]} outputs, and this one {now.shape[1]}")
     return np.sort(norms(floats(difference(now, then)))), rms(floats(then))

@@ -82,21 +82,23 @@ def enclose(
         error = objects([arb(0, bound * (1 + 1e-9))])  # a decimal bound may have been rounded down
 
     with reporter(progress) as report:
-        gateway = Gateway(oracle, dim, None, max_queries, batch_size, report)
-        schedule, prover = draw_schedule(gateway.dim, heads, t, generator, direct=direct), Prover()
+        access = Gateway(
+            oracle, dim, max_queries=max_queries, batch_size=batch_size, report=report
+        ).access
+        schedule, prover = draw_schedule(access.dim, heads, t, generator, direct=direct), Prover()
 
         def ask(X: Array) -> Array:
-            answers = gateway.ask_balls(X)
-            if gateway.outputs != 1:
-                raise RecoveryError(f"Enclosures need one output, not {gateway.outputs}.")
+            answers = access.ask_balls(X)
+            if answers.shape[1] != 1:
+                raise RecoveryError(f"Enclosures need one output, not {answers.shape[1]}.")
             with working(digits):
                 return np.asarray(answers[:, 0] + error)
 
-        gateway.stage = "learn"
-        gateway.expect(len(schedule) + HELD_OUT)
+        access.ledger.stage = "learn"
+        access.ledger.expect(len(schedule) + HELD_OUT)
         reading = read(schedule, ask, prover, digits)
-        gateway.stage = "check"
-        X = np.sqrt(abs(t) * query_size(t)) * generator.standard_normal((HELD_OUT, 3, gateway.dim))
+        access.ledger.stage = "check"
+        X = np.sqrt(abs(t) * query_size(t)) * generator.standard_normal((HELD_OUT, 3, access.dim))
         held_out = ask(X)
 
     with working(digits):
@@ -115,5 +117,5 @@ def enclose(
         prover.smallest_residue,
         prover.conditioning,
         float(prover.matching_margin),
-        gateway.queries,
+        access.ledger.queries,
     )

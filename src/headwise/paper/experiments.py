@@ -7,11 +7,11 @@ import numpy as np
 from headwise.errors import RecoveryError
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
+from headwise.learners.protocol import Learner
 from headwise.models.attention import Attention
 from headwise.models.comparison import compare, distance
 from headwise.oracle.calls import Oracle
 from headwise.recovery import recover
-from headwise.recovery.run import Method
 
 # From arXiv 2608.03294: successes of 100 with binary64 answers, standard and direct.
 PAPER_BINARY64 = {(3, 2): (99, 100), (3, 4): (1, 31), (3, 8): (0, 0), (8, 4): (0, 0)}
@@ -39,7 +39,7 @@ def exact(size: tuple[int, int], runs: int, seed: int) -> Outcome:
 
 def binary64(size: tuple[int, int], runs: int, seed: int) -> dict[str, Outcome]:
     """Each method on the same models, with answers rounded to binary64."""
-    methods: dict[str, Method] = {
+    methods: dict[str, Learner] = {
         "standard": Interpolation(t=1),
         "direct": Interpolation(t=1, direct=True),
         "isolation": Isolation(),
@@ -47,7 +47,7 @@ def binary64(size: tuple[int, int], runs: int, seed: int) -> dict[str, Outcome]:
     return {name: _run(size, runs, seed, method, "binary64") for name, method in methods.items()}
 
 
-def _run(size: tuple[int, int], runs: int, seed: int, method: Method, answers: str) -> Outcome:
+def _run(size: tuple[int, int], runs: int, seed: int, method: Learner, answers: str) -> Outcome:
     errors, returned, broken, queries = [], 0, 0, 0
     for run in range(runs):
         hiding, learning = np.random.default_rng([seed, *size, run]).spawn(2)

@@ -5,8 +5,8 @@ from decimal import Decimal
 import numpy as np
 
 from headwise.arguments import Claims
-from headwise.arrays import EPSILON, Array, floats, norm
-from headwise.checking.check import judge, sampler
+from headwise.arrays import Array, floats, norm
+from headwise.checking.residuals import judge, sampler
 from headwise.errors import FormatError, RecoveryError, Setback
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.interpolation.solving import solve
@@ -14,10 +14,10 @@ from headwise.models.attention import wrap
 from headwise.models.canonical import canonical
 from headwise.paper.plan import Plan, fingerprint
 from headwise.precision import balls, objects
-from headwise.probing import Findings, noise_at
 from headwise.probing.digits import right_digits
+from headwise.probing.findings import Findings, noise_at
+from headwise.recovery.driver import as_claimed
 from headwise.recovery.result import Recovery
-from headwise.recovery.search import as_claimed
 
 ADVICE = (
     "The layer may have more heads or a higher rank than planned, or fewer heads (plan with "
@@ -45,9 +45,7 @@ def solve_plan(plan: Plan, written: list[Decimal], tol: float | None) -> Recover
     most = min(plan.digits, longest if any(written) else plan.digits)
     right = min(right_digits([ask(X) for X in plan.batches("noise")], most), plan.digits)
     digits, noise = max(round(right), 1), noise_at(right)
-    findings = Findings(
-        plan.scale, noise, max(noise, EPSILON), 0.0, np.zeros(1), digits, plan.scale
-    )
+    findings = Findings.of_scalar(plan.scale, noise, digits)
 
     heads = None if plan.bounded else schedule.heads
     try:

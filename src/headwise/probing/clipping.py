@@ -2,24 +2,40 @@
 
 import numpy as np
 
-from headwise.arrays import Array, norm
-from headwise.oracle.gateway import Gateway
+from headwise.arrays import Array, norm, rms
+from headwise.oracle.access import Access
+from headwise.probing.findings import Findings
 
 LADDER = 4.0 ** np.arange(-4, 11)
 SHARP = 0.04  # a LayerNorm or a tanh also levels off, but rounds the corner by 0.2 or more
 
 
-def clipping_limit(gateway: Gateway) -> float:
+def clipping_limit(access: Access) -> float:
     """The largest entry that passes unclipped, a little low; infinite if no clipping shows."""
-    if gateway.domain.limited:
+    if not access.domain.free:
         return np.inf
-    return min(_limit(gateway, sign * np.ones((1, 1, gateway.dim))) for sign in (1, -1))
+    return min(_limit(access, sign * np.ones((1, 1, access.dim))) for sign in (1, -1))
 
 
-def _limit(gateway: Gateway, signs: Array) -> float:
+def largest_linear_entry(access: Access, findings: Findings, rng: np.random.Generator) -> float:
+    """The largest entry, up to 32 times the layer's scale, with no overflow and no clipping."""
+    signs = rng.choice([-1.0, 1.0], (4, 1, access.dim))
+    size = 32 * findings.scale
+    while size > findings.scale / 2:
+        X = access.domain.shrink(size * signs)
+        whole, half = np.split(access.ask_unchecked(np.vstack([X, X / 2])), 2)
+        if np.isfinite(whole).all() and np.isfinite(half).all():
+            noise = findings.expected_noise(np.array(rms(whole)))
+            if rms(whole - 2 * half + findings.offset) < 30 * noise:
+                break
+        size /= np.sqrt(2)
+    return float(size)
+
+
+def _limit(access: Access, signs: Array) -> float:
     def answers(*sizes: float) -> Array:
         X = np.concatenate([size * signs for size in sizes])
-        return gateway.ask_unchecked(X).reshape(len(sizes), -1)
+        return access.ask_unchecked(X).reshape(len(sizes), -1)
 
     zero, far, farther = answers(0, LADDER[-1], 2 * LADDER[-1])
     if not np.isfinite([zero, far, farther]).all():

@@ -8,8 +8,8 @@ import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, svd
 from headwise.errors import OracleError, RecoveryError, Setback
+from headwise.oracle.access import Access
 from headwise.oracle.domain import Domain
-from headwise.oracle.gateway import Gateway
 
 SAMPLES = 128
 BITS = 50  # past this, float64 tokens have no room between them
@@ -38,29 +38,29 @@ class Brackets:
     def __add__(self, other: "Brackets") -> "Brackets":
         return Brackets(np.vstack([self.below, other.below]), np.vstack([self.above, other.above]))
 
-    def narrowed(self, gateway: Gateway, bits: int) -> "Brackets":
+    def narrowed(self, access: Access, bits: int) -> "Brackets":
         """Halve them all, side by side, so many times."""
         below, above = self.below, self.above
         for _ in range(bits):
             middle = (below + above) / 2
-            high = label(gateway, middle)[:, None, None]
+            high = label(access, middle)[:, None, None]
             below, above = np.where(high, below, middle), np.where(high, middle, above)
         return Brackets(below, above)
 
 
-def label(gateway: Gateway, X: Array) -> Array:
-    return np.asarray(gateway.ask(X)[:, 0] > 0)
+def label(access: Access, X: Array) -> Array:
+    return np.asarray(access.ask(X)[:, 0] > 0)
 
 
-def straddle(gateway: Gateway, draw: Callable[[int], Array], count: int) -> Brackets:
+def straddle(access: Access, draw: Callable[[int], Array], count: int) -> Brackets:
     """So many pairs of fresh sequences with opposite labels."""
     X = draw(2 * count)
-    high = label(gateway, X)
+    high = label(access, X)
     while (have := min(high.sum(), (~high).sum())) < count:
         if len(X) > 40 * count:
             raise Setback("nearly all labels are the same, as under a large offset")
         X = np.concatenate([X, more := draw(min(3 * (count - have) + 8, len(X)))])
-        high = np.append(high, label(gateway, more))
+        high = np.append(high, label(access, more))
     return Brackets(X[~high][:count], X[high][:count])
 
 
@@ -91,54 +91,54 @@ class LabelFindings:
         return self.shaped(sizes * rng.standard_normal((count, length, len(self.linear))))
 
 
-def probe_labels(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
-    Z = rng.standard_normal((SAMPLES, 3, gateway.dim))
-    _require_sound(gateway, gateway.domain.project(Z))
-    findings = _hyperplane(gateway, rng)
+def probe_labels(access: Access, rng: np.random.Generator) -> LabelFindings:
+    Z = rng.standard_normal((SAMPLES, 3, access.dim))
+    _require_sound(access, access.domain.project(Z))
+    findings = _hyperplane(access, rng)
 
     for lean in LEANS:
         X = (findings := replace(findings, lean=lean)).shaped(Z)
         alone = X[:, -1] @ findings.linear + findings.offset > 0
-        if np.mean(label(gateway, X) == alone) >= AGREED:
+        if np.mean(label(access, X) == alone) >= AGREED:
             break
     else:
         raise RecoveryError(NO_SUM.format("a last token, however long, does not decide the label"))
 
     # Scaling a sequence changes its label only by moving the attention.
-    sizes = SCALES[max(2 * gateway.domain.widest(gateway.dim), SCALES[0]) >= SCALES]
-    labels = np.array([label(gateway, replace(findings, scale=s).shaped(Z)) for s in sizes])
+    sizes = SCALES[max(2 * access.domain.largest_scale, SCALES[0]) >= SCALES]
+    labels = np.array([label(access, replace(findings, scale=s).shaped(Z)) for s in sizes])
     flips = (labels[1:] != labels[:-1]).sum(axis=1) ** 2
     middle = np.exp(np.average(np.log(sizes[:-1]), weights=flips)) if flips.any() else 1.0
-    findings = replace(findings, scale=float(min(middle, gateway.domain.widest(gateway.dim))))
-    _sign_checkpoint(gateway, findings, rng)
+    findings = replace(findings, scale=float(min(middle, access.domain.largest_scale)))
+    _add_spot_check(access, findings, rng)
     return findings
 
 
-def _sign_checkpoint(gateway: Gateway, findings: LabelFindings, rng: np.random.Generator) -> None:
-    """Labels so near the boundary that another oracle's would differ, and rounding's would not."""
+def _add_spot_check(access: Access, findings: LabelFindings, rng: np.random.Generator) -> None:
+    """Keep labels so near the boundary that another oracle would change them, but no rounding."""
     with suppress(Setback):
-        wide = straddle(gateway, lambda count: findings.draw(count, 3, rng), 8)
-        near = wide.narrowed(gateway, max(findings.bits - 14, 8))
-        gateway.spot_check_next("boundary")
-        label(gateway, np.vstack([near.below, near.above]))
-        gateway.record_noise(0, 0)
+        wide = straddle(access, lambda count: findings.draw(count, 3, rng), 8)
+        near = wide.narrowed(access, max(findings.bits - 14, 8))
+        access.replay.spot_check_next("boundary")
+        label(access, np.vstack([near.below, near.above]))
+        access.replay.record_noise(0, 0)
 
 
-def _require_sound(gateway: Gateway, X: Array) -> None:
-    labels = label(gateway, X)
-    if np.mean(label(gateway, X) != labels) > 0.02:
+def _require_sound(access: Access, X: Array) -> None:
+    labels = label(access, X)
+    if np.mean(label(access, X) != labels) > 0.02:
         raise OracleError(
             "The oracle's labels for the same batch differ. Dropout or noise is probably on, "
             "and bisection needs labels that repeat."
         )
     other = X.copy()
     other[::2] = X[::2, ::-1]
-    if np.mean((label(gateway, other) != labels)[1::2]) > 0.02:
+    if np.mean((label(access, other) != labels)[1::2]) > 0.02:
         raise OracleError(
             "Rows of a batch affect each other's labels. The input is (batch, n, dim)."
         )
     if np.ptp(labels.astype(int)) == 0 and np.all(
-        label(gateway, gateway.domain.project(1e6 * X)) == labels
+        label(access, access.domain.project(1e6 * X)) == labels
     ):
         raise RecoveryError(
             f"The oracle is constant: every label is {bool(labels[0])}, so there is no boundary "
@@ -146,20 +146,20 @@ def _require_sound(gateway: Gateway, X: Array) -> None:
         )
 
 
-def _hyperplane(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
+def _hyperplane(access: Access, rng: np.random.Generator) -> LabelFindings:
     """The boundary among single tokens."""
-    d = gateway.dim
+    d = access.dim
 
     def draw(count: int) -> Array:
-        return gateway.domain.project(4 * rng.standard_normal((count, 1, d)))
+        return access.domain.project(4 * rng.standard_normal((count, 1, d)))
 
     try:
-        wide = straddle(gateway, draw, 2 * d + 8)
+        wide = straddle(access, draw, 2 * d + 8)
     except Setback:
         raise RecoveryError(
             NO_SUM.format("single tokens all get one label") + " A large offset does that too."
         ) from None
-    points = wide.narrowed(gateway, BITS + 2).middle[:, 0]
+    points = wide.narrowed(access, BITS + 2).middle[:, 0]
     _, sizes, turn = svd(np.column_stack([points, np.ones(len(points))]))
     plane = turn[-1] / norm(turn[-1, :-1])
     plane *= np.sign(np.sum((wide.above - wide.below) @ plane[:-1]))
@@ -169,4 +169,4 @@ def _hyperplane(gateway: Gateway, rng: np.random.Generator) -> LabelFindings:
             NO_SUM.format("no hyperplane parts the labels of single tokens")
             + " Or the oracle is too coarse, or not an attention layer alone."
         )
-    return LabelFindings(plane[:-1], float(plane[-1]), float(noise), gateway.domain)
+    return LabelFindings(plane[:-1], float(plane[-1]), float(noise), access.domain)

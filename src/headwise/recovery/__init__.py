@@ -4,15 +4,13 @@ import os
 from concurrent.futures import Executor
 
 from headwise.arguments import Seed
-from headwise.errors import OracleError, RecoveryError, Setback
+from headwise.learners.protocol import Learner
 from headwise.models.attention import Attention, unwrap
 from headwise.oracle.calls import Oracle
-from headwise.probing import probe
 from headwise.progress import Reporter
-from headwise.recovery.extensions import search_labels, search_transformer
+from headwise.recovery import tasks
 from headwise.recovery.result import Recovery
-from headwise.recovery.run import Method, started
-from headwise.recovery.search import search, verified
+from headwise.recovery.run import started
 
 
 def recover(
@@ -25,7 +23,7 @@ def recover(
     max_norm: float | None = None,
     max_length: int | None = None,
     tol: float | None = None,
-    method: Method | None = None,
+    method: Learner | None = None,
     max_queries: int | None = None,
     batch_size: int | None = None,
     rng: Seed = None,
@@ -41,11 +39,11 @@ def recover(
         dim: the tokens' dimension, unless the oracle has a `dim` attribute.
         heads, max_heads, rank: the head count, a bound on it, and a bound on each W's rank.
             None is needed. A layer that contradicts one is refused.
-        max_norm: a limit on each token's norm. Only `Fit` works within one.
+        max_norm: a limit on each token's norm.
         max_length: the longest sequence to send, at least 3.
         tol: the largest `.error` to accept. None: the cube root of the noise, at most 0.1.
-        method: the learner. None chooses from the measured precision and the limits, and
-            falls back on the next when one fails.
+        method: a built-in method, or any object whose `learn(problem)` takes a `Problem` and
+            returns an `Attention`. None tries the built-in ones that suit the oracle, in turn.
         max_queries: a limit on the sequences asked, which is never passed.
         batch_size: the most sequences in one call. None: about 2 MB of them.
         rng: a seed or a NumPy generator.
@@ -62,7 +60,7 @@ def recover(
     Attention(dim=4, heads=3)
     """
     with started("attention", **locals()) as run:
-        return search(run, probe(run.gateway, run.rng))
+        return tasks.find_attention(run)
 
 
 def recover_transformer(
@@ -75,7 +73,7 @@ def recover_transformer(
     max_norm: float | None = None,
     max_length: int | None = None,
     tol: float | None = None,
-    method: Method | None = None,
+    method: Learner | None = None,
     max_queries: int | None = None,
     batch_size: int | None = None,
     rng: Seed = None,
@@ -89,7 +87,7 @@ def recover_transformer(
     units are then found in a stage of their own, "units". docs/transformer.md has the conditions.
     """
     with started("transformer", **locals()) as run:
-        return search_transformer(run)
+        return tasks.find_transformer(run)
 
 
 def recover_from_labels(
@@ -102,7 +100,7 @@ def recover_from_labels(
     max_norm: float | None = None,
     max_length: int | None = None,
     tol: float | None = None,
-    method: Method | None = None,
+    method: Learner | None = None,
     max_queries: int | None = None,
     batch_size: int | None = None,
     rng: Seed = None,
@@ -116,7 +114,7 @@ def recover_from_labels(
     `method` can only be `Fit()`. docs/labels.md has the conditions.
     """
     with started("labels", **locals()) as run:
-        return search_labels(run)
+        return tasks.find_from_labels(run)
 
 
 def verify(
@@ -137,17 +135,6 @@ def verify(
     whose `.partial` holds the measured error.
     """
     options = dict(locals())
-    layer = unwrap(options.pop("model"))
-    with started("verify", dim=layer.dim, **options) as run:
-        findings = probe(run.gateway, run.rng)
-        if run.gateway.outputs != layer.outputs:
-            raise OracleError(
-                f"The oracle has {run.gateway.outputs} outputs, and the model {layer.outputs}."
-            )
-        try:
-            result, objection = verified(layer, run, findings)
-        except Setback as setback:
-            raise RecoveryError(f"The check could not be run: {setback}.") from None
-    if objection:
-        raise RecoveryError(f"The model does not pass: {objection}.", result)
-    return result
+    dim = unwrap(options.pop("model")).dim
+    with started("verify", dim=dim, **options) as run:
+        return tasks.verify_attention(run, model)

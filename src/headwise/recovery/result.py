@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from headwise.arrays import Array, norm
 from headwise.extras import require
-from headwise.models.attention import unwrap
-from headwise.models.transformer import Model, Transformer, attention_of
+from headwise.models.base import Model, attention_of
+from headwise.models.files import Stored
 from headwise.tables import Rows, html_table, text_table
 
 if TYPE_CHECKING:
@@ -57,16 +57,16 @@ class Recovery:
 
     def _summary(self) -> list[str]:
         stages = ", ".join(f"{name} {count:,}" for name, count in self.queries_by_stage.items())
-        units = f" and {self.model.units} units" if isinstance(self.model, Transformer) else ""
+        parts = "".join(f" and {n} {name}" for name, n in self.model._other_parts().items())
         verb = "Recovered" if self.verified else "NOT VERIFIED:"
         heads = f"{self.model.heads} head{'s' * (self.model.heads != 1)}"
         return [
-            f"{verb} {heads}{units} in {self.queries:,} queries ({stages}).",
+            f"{verb} {heads}{parts} in {self.queries:,} queries ({stages}).",
             f"Output error on fresh queries {self.error:.1e}; oracle's noise {self.noise:.1e}.",
         ]
 
     def _rows(self) -> Rows:
-        heads = unwrap(attention_of(self.model)).heads
+        heads = attention_of(self.model).heads
         return [
             [h, rank, head.W.norm, norm(head.bias), head.v.norm, self.uncertainty[h]]
             for h, (head, rank) in enumerate(zip(heads, ranks(self), strict=True))
@@ -75,9 +75,25 @@ class Recovery:
 
 def ranks(result: Recovery) -> list[int]:
     """For each head, how many singular values of W stand clear of its uncertainty."""
-    heads = unwrap(attention_of(result.model)).heads
+    heads = attention_of(result.model).heads
     levels = 10 * result.uncertainty.clip(1e-15, 1)
     return [
         int((head.W.singular_values() > level * head.strength).sum())
         for head, level in zip(heads, levels, strict=True)
     ]
+
+
+def recovery_fields(result: Recovery) -> dict[str, Any]:
+    """The result's fields as plain data, with the model's sizes in the place of the model."""
+    layer = attention_of(result.model)
+    sizes = {"dim": layer.dim, "heads": len(layer.heads), "outputs": layer.outputs}
+    return {item.name: getattr(result, item.name) for item in fields(result)} | {
+        "model": sizes | result.model._other_parts(),
+        "uncertainty": result.uncertainty.tolist(),
+        "method": None if result.method is None else type(result.method).__name__,
+    }
+
+
+def stored_with_notes(result: Recovery, **notes: object) -> Stored:
+    """The model as a file holds it, with the result's fields among its notes."""
+    return replace(result.model._stored(), notes={"recovery": recovery_fields(result), **notes})

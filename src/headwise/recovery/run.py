@@ -1,7 +1,7 @@
 """One call's checked arguments and open resources."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,21 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from headwise.arguments import Claims, Seed, run_seed, tolerance
-from headwise.checking.check import Verdict
-from headwise.errors import RecoveryError
-from headwise.learners.fit import Fit
-from headwise.learners.fit.rounds import too_large
-from headwise.learners.interpolation import Interpolation
-from headwise.learners.isolation import Isolation
-from headwise.models.transformer import Model
+from headwise.learners.protocol import Learner, Outline
 from headwise.oracle.calls import Oracle
 from headwise.oracle.checkpoint import Checkpoint
 from headwise.oracle.gateway import Gateway
 from headwise.oracle.workers import Workers
 from headwise.progress import Reporter, reporter
-from headwise.recovery.result import Recovery
-
-Method = Isolation | Interpolation | Fit
+from headwise.recovery.methods import able, methods_for
 
 
 @dataclass(frozen=True)
@@ -31,71 +23,55 @@ class Run:
     gateway: Gateway
     claims: Claims
     tol: float | None
-    method: Method | None
+    methods: Sequence[Learner]
     rng: np.random.Generator
-    polish: bool = True
-
-    def result(self, model: Model, verdict: Verdict, noise: float, method: object) -> Recovery:
-        return Recovery(
-            model=model,
-            queries=self.gateway.queries,
-            tokens=self.gateway.tokens,
-            largest_norm=self.gateway.largest_norm,
-            queries_by_stage=dict(self.gateway.by_stage),
-            verified=verdict.objection is None,
-            error=verdict.error,
-            noise=noise,
-            uncertainty=verdict.uncertainty,
-            method=method,
-        )
 
 
 @contextmanager
 def started(
-    problem: str,
+    task: str,
     oracle: Oracle,
     dim: int | None,
     *,
-    max_norm: float | None,
-    max_length: int | None,
-    tol: float | None,
-    max_queries: int | None,
-    batch_size: int | None,
-    rng: Seed,
-    progress: bool | Reporter | None,
-    method: Method | None = None,
+    max_norm: float | None = None,
+    max_length: int | None = None,
+    tol: float | None = None,
+    max_queries: int | None = None,
+    batch_size: int | None = None,
+    rng: Seed = None,
+    progress: bool | Reporter | None = None,
+    method: Learner | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
+    readout_seed: int | None = None,
     **claimed: int | None,
 ) -> Iterator[Run]:
-    """Every argument is checked before a file is made or a query is asked."""
-    claims, seed = Claims(**claimed), run_seed(rng)
-    tol = None if tol is None else tolerance(tol)
+    """Check every argument before a file is made or a query is asked, and open the run.
+
+    `task` is "attention", "transformer", "labels" or "verify". A checkpoint stores it.
+    """
+    claims, seed, labels = Claims(**claimed), run_seed(rng), task == "labels"
+    tol, methods = None if tol is None else tolerance(tol), methods_for(method, labels)
     with ExitStack() as stack:
-        report = stack.enter_context(reporter(progress))
-        labels = problem == "labels"
         gateway = Gateway(
-            oracle, dim, max_length, max_queries, batch_size, report, max_norm, labels
+            oracle,
+            dim,
+            max_norm=max_norm,
+            max_length=max_length,
+            max_queries=max_queries,
+            batch_size=batch_size,
+            report=stack.enter_context(reporter(progress)),
+            labels=labels,
+            readout_seed=readout_seed,
         )
-        if problem != "verify":
-            _require_suitable(method, gateway, claims, labels)
-        claims.require_room(gateway.dim)
+        dim = gateway.domain.dim
+        if task != "verify":
+            able(methods, Outline(dim, max_norm=gateway.domain.norm, heads=claims.heads))
+        claims.require_room(dim)
         if executor is not None:
             gateway.workers = stack.enter_context(Workers(executor, gateway.caller))
         if checkpoint is not None:
-            store = stack.enter_context(Checkpoint(checkpoint, problem, gateway.dim, seed))
+            store = stack.enter_context(Checkpoint(checkpoint, task, dim, seed))
             gateway.resume(store)
             seed = store.seed
-        yield Run(gateway, claims, tol, method, np.random.default_rng(seed))
-
-
-def _require_suitable(method: object, gateway: Gateway, claims: Claims, labels: bool) -> None:
-    if method is not None and not isinstance(method, Method):
-        raise TypeError(
-            f"method must be None, Isolation(), Interpolation() or Fit(): not {method!r}"
-        )
-    limit = "from labels" if labels else "within max_norm" if gateway.domain.limited else None
-    if limit and isinstance(method, Isolation | Interpolation):
-        raise ValueError(f"{type(method).__name__} cannot work {limit}; use Fit")
-    if (limit or isinstance(method, Fit)) and (reason := too_large(gateway.dim, 1, claims.heads)):
-        raise RecoveryError(f"{reason}." + (f" No other method works {limit}." if limit else ""))
+        yield Run(gateway, claims, tol, methods, np.random.default_rng(seed))

@@ -5,46 +5,23 @@ from collections.abc import Callable
 import numpy as np
 
 from headwise.errors import Setback
-from headwise.learners.attempt import Attempt
 from headwise.learners.fit.growth import better, grown, pruned
-from headwise.least_squares.covariance import with_uncertainty
-from headwise.least_squares.descent import Data, descend
+from headwise.least_squares.covariance import Fitted, with_uncertainty
+from headwise.least_squares.descent import Data, converged
+from headwise.least_squares.samples import Samples
+from headwise.least_squares.size import FINISHING, SEARCHING, most_heads, queries_for
 from headwise.least_squares.tangent import parameter_count
 from headwise.models.canonical import canonical, has_twins
 from headwise.models.layer import Layer
 
 Source = Callable[[int], Data]  # all the answers so far, with more if there are under so many
 
-MAX_PARAMETERS = 1_500  # a step costs the cube of this, and a fit takes hundreds
-MAX_HEADS = 12  # or growth would go on and on towards a function that is not attention
 MAX_ENTRIES = 20_000_000  # in the Jacobian
 MAX_ANSWERS = 100_000
 REGROWN = 20_000  # the most answers on which growth is tried again
-SEARCHING, FINISHING = 5, 10  # answers for each parameter; the second only if they are noisy
 AT_NOISE = 8  # the largest misfit that the probe's rough figure for the noise allows
 PATIENCE = 6  # rounds of growth that may fail in a row; fewer for large models
 SURE = 7e-3  # the uncertainty past which more answers are asked
-
-
-def most_heads(dim: int, outputs: int) -> int:
-    return min(MAX_HEADS, (MAX_PARAMETERS - (dim + 1) * outputs) // (dim * (dim + 1 + outputs)))
-
-
-def too_large(dim: int, outputs: int, heads: int | None) -> str | None:
-    """Why Fit cannot take this layer, if it cannot. It needs room for one spare head."""
-    if most_heads(dim, outputs) > (heads or 1):
-        return None
-    return (
-        f"Fit takes at most {MAX_PARAMETERS:,} parameters and {MAX_HEADS} heads, one spare "
-        f"included, and each head here has {dim * (dim + 1 + outputs):,} or more"
-    )
-
-
-def queries_for(layer: Layer, heads: int, each: float) -> int:
-    """The queries that give `each` answers for every parameter of so many heads."""
-    d, k = layer.skip.shape
-    scoring, linear = heads * d * (d + 1), (heads + 1) * d + 1
-    return int(max(each * (scoring // k + linear), 2 * scoring // max(min(heads, k), 1))) + 200
 
 
 def search(
@@ -72,26 +49,16 @@ def search(
             )
 
 
-def converged(layer: Layer, data: Data) -> Layer:
-    """At the minimum, to within a χ² of about one, as the covariance assumes."""
-    return descend(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
-
-
 def finish(
-    layer: Layer,
-    source: Source,
-    weigh: Callable[[Layer, Data], Data],
-    scale: float,
-    noisy: bool,
-    rng: np.random.Generator,
-) -> Attempt:
-    """Fit with the weights that `weigh` gives, on more answers while a head is unsure."""
+    layer: Layer, samples: Samples, scale: float, noisy: bool, rng: np.random.Generator
+) -> Fitted:
+    """Fit with each answer weighted by its rounding, on more answers while a head is unsure."""
     count = searched = queries_for(layer, len(layer.heads), FINISHING if noisy else SEARCHING)
     while True:
-        data = weigh(layer, source(count))
+        data = samples.reweighted(layer, samples.at_least(count))
         layer = converged(layer, data)
         found = with_uncertainty(layer, data, rng)
-        worst = max(found.uncertainty.values(), default=0.0)
+        worst = max(found.errors.values(), default=0.0)
         # A head that fits the noise, or one of two that share a true head's work, shows here.
         if worst > SURE or len(canonical(found.layer).heads) < len(layer.heads):
             fewer = pruned(layer, data, floor=not noisy)

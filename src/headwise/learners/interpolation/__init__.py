@@ -7,12 +7,13 @@ import numpy as np
 from headwise.arguments import Claims, step_size, whole_digits
 from headwise.arrays import Array
 from headwise.errors import RecoveryError, Setback
-from headwise.learners.attempt import Attempt
 from headwise.learners.interpolation.pilot import choose_scale, count_heads, is_affine
 from headwise.learners.interpolation.schedule import MAX_HEADS, draw_schedule
 from headwise.learners.interpolation.solving import solve
-from headwise.oracle.gateway import Gateway
-from headwise.probing import Findings
+from headwise.learners.protocol import Outline, Problem
+from headwise.models.attention import Attention, wrap
+from headwise.models.layer import Layer
+from headwise.probing.findings import LARGE
 
 SLACK = 3  # digits that an oracle may lose to its own rounding
 AMPLE = 30  # with fewer digits, the pilot may miss heads that the schedule still finds
@@ -40,24 +41,30 @@ class Interpolation:
         if self.t is not None:
             step_size(self.t)
 
+    def rules_out(self, outline: Outline) -> str | None:
+        return "it cannot work within so low a max_norm" if outline.max_norm < LARGE else None
+
+    def suits(self, problem: Problem) -> bool:
+        return problem.findings.digits >= AMPLE and problem.outputs == 1
+
+    def learn(self, problem: Problem) -> Attention:
+        # The pilot counts as probing, so that the "learn" stage is the paper's own count.
+        with problem.access.ledger.counting_as("probe"):
+            run = Interpolator(self, problem)
+        problem.method, problem.findings, problem.advice = run.method, run.findings, run.advice
+        return wrap(run.solve())
+
 
 class Interpolator:
-    """One run of Algorithm 1. Making it finishes the probe, and fixes every query to come."""
+    """One run of Algorithm 1. Making it asks the pilot's queries, and fixes all those to come."""
 
-    attempts = 1
     advice = "Algorithm 1 loses about six digits a head: give it more, or use Isolation."
 
-    def __init__(
-        self,
-        method: Interpolation,
-        gateway: Gateway,
-        findings: Findings,
-        claims: Claims,
-        rng: np.random.Generator,
-    ) -> None:
-        if gateway.outputs != 1:
+    def __init__(self, method: Interpolation, problem: Problem) -> None:
+        access, findings, claims = problem.access, problem.findings, problem.claims
+        if access.outputs != 1:
             raise RecoveryError(
-                f"Interpolation needs a scalar output, and the oracle gives {gateway.outputs}. "
+                f"Interpolation needs a scalar output, and the oracle gives {access.outputs}. "
                 "Read it through `readout=`, or use Isolation."
             )
         if method.digits is not None and findings.digits < method.digits - SLACK:
@@ -65,10 +72,10 @@ class Interpolator:
                 f"digits={method.digits} was asked for, but the oracle's answers are right to only "
                 f"about {findings.digits} digits. Raise its precision, or leave `digits` out."
             )
-        self.gateway, self.digits = gateway, method.digits or findings.digits
+        self.access, self.digits = access, method.digits or findings.digits
         self.findings = findings.limited_to(self.digits)
-        piloting, drawing = rng.spawn(2)  # so that the schedule does not depend on the answers
-        affine = is_affine(self._ask, gateway.dim, findings.scale, self.findings.digits, piloting)
+        piloting, drawing = problem.rng.spawn(2)  # the schedule must not depend on the answers
+        affine = is_affine(self._ask, access.dim, findings.scale, self.findings.digits, piloting)
         bound = claims.heads
         if bound is None and claims.max_heads is not None and claims.max_heads <= MAX_HEADS:
             bound = claims.max_heads
@@ -79,7 +86,7 @@ class Interpolator:
             self.heads = count
         try:
             self.schedule = draw_schedule(
-                gateway.dim,
+                access.dim,
                 count if bound is None else bound,
                 t,
                 drawing,
@@ -89,7 +96,7 @@ class Interpolator:
             )
         except ValueError as error:  # past a limit, which another method may not have
             raise Setback(str(error)) from None
-        if 2 * self.schedule.heads + 1 > (gateway.max_length or np.inf):
+        if 2 * self.schedule.heads + 1 > (access.domain.max_length or np.inf):
             raise Setback(f"{self.schedule.heads} heads need sequences longer than `max_length`")
         if claims.rank is not None:
             self.advice = f"A head's rank may be above rank={claims.rank}. {self.advice}"
@@ -97,21 +104,19 @@ class Interpolator:
             self.advice += f" t={t:g} may not suit the weights: leave it out to have it chosen."
         self.method = replace(method, digits=self.digits, direct=self.schedule.direct, t=t)
 
-    def attempt(self, number: int) -> Attempt:
-        self.gateway.expect(len(self.schedule))
-        return Attempt(
-            solve(self.schedule, self._ask, self.digits, self.heads, self.gateway.run_jobs)
-        )
+    def solve(self) -> Layer:
+        self.access.ledger.expect(len(self.schedule))
+        return solve(self.schedule, self._ask, self.digits, self.heads, self.access.run_jobs)
 
     def _ask(self, X: Array) -> Array:
-        return self.gateway.ask_balls(X)[:, 0]
+        return self.access.ask_balls(X)[:, 0]
 
     def _pilot(
         self, given: float | None, bound: int | None, claims: Claims, rng: np.random.Generator
     ) -> tuple[float, int]:
         # No more heads can be resolved than about one for every three digits.
-        most, d = min(MAX_HEADS, self.digits // 3 if bound is None else bound), self.gateway.dim
-        longest = min(2 * most + 1, (self.gateway.max_length or 2 * most + 2) - 1)
+        most, d = min(MAX_HEADS, self.digits // 3 if bound is None else bound), self.access.dim
+        longest = min(2 * most + 1, (self.access.domain.max_length or 2 * most + 2) - 1)
         if (t := given) is None:
             guess = self.findings.scale**2 * d / 4
             t, count = choose_scale(self._ask, d, guess, longest, self.findings.digits, rng)

@@ -35,7 +35,7 @@ class Grid:
 
     def moves(self, i: Array, j: Array, size: float, start: Array) -> Array:
         """size · u_iᵀW b_j for every i with every j. `start` holds all rows' scores at q."""
-        count = max(1, self.g.gateway.chunk(2) // len(i))
+        count = max(1, self.g.access.chunk(2) // len(i))
         first = [self.read(i, j[at : at + count, None], size) for at in range(0, len(j), count)]
         rows, columns = np.tile(i, len(j)), np.repeat(j, len(i))
 

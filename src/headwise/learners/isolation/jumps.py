@@ -39,7 +39,7 @@ def find_jumps(g: Pairs, radius: float, rng: np.random.Generator) -> Jumps:
     width = np.pi / FIRST_ARCS
     starts = width * np.arange(FIRST_ARCS + 1)
     ends = sample(starts)
-    visible = VISIBLE * g.findings.expected(np.array(radius * rms(ends))) / radius
+    visible = VISIBLE * g.findings.expected_noise(np.array(radius * rms(ends))) / radius
     starts, left, right = starts[:-1], ends[:-1], ends[1:]
     while len(starts):
         width /= 2

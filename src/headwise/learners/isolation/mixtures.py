@@ -33,7 +33,7 @@ class Mixer:
     def scores(self, groups: Array, last: Array, size: float) -> Array:
         """size · u·k_h(q) for each group's rows u and each last token q: (groups, q, H, m)."""
         _, m, d = self.rows.shape
-        alone, count = self.g.alone(last), max(1, self.g.gateway.chunk(m + 1) // len(last))
+        alone, count = self.g.alone(last), max(1, self.g.access.chunk(m + 1) // len(last))
         answers = np.empty((len(groups), *alone.shape))
         for at in range(0, len(groups), count):
             u = size * self.rows[groups[at : at + count], None]
@@ -66,7 +66,7 @@ def find_mixer(
 ) -> Mixer | None:
     """The mixer with the most tokens that these value maps keep apart, if any."""
     count, k = len(basis), g.linear.shape[1]
-    longest = min(min(v.width for v in values), (g.gateway.max_length or 9) - 1, most)
+    longest = min(min(v.width for v in values), g.access.domain.length(9) - 1, most)
     sizes = [m for m in SIZES if m <= longest and 2 * m * len(values) <= k]
     carried = np.stack([v.after(basis) for v in values], axis=1) if sizes else np.empty(0)
     for m in sizes:

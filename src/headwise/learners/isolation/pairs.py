@@ -8,8 +8,8 @@ from scipy.special import logit
 
 from headwise.arrays import Array, dots, rms
 from headwise.errors import Setback
-from headwise.oracle.gateway import Gateway
-from headwise.probing import Findings
+from headwise.oracle.access import Access
+from headwise.probing.findings import Findings
 
 SOFT = 4.0  # a score past this is read with over 14 times the noise, so it is asked again
 ROUNDS = 12  # of asking again; each takes a step to about a tenth, or less
@@ -19,7 +19,7 @@ ROUNDS = 12  # of asking again; each takes a step to about a tenth, or less
 class Pairs:
     """Answers to [q + u, q], less the answer to [q]:  g(u) = Σ_h (u·v_h) σ(u·k_h(q))."""
 
-    gateway: Gateway
+    access: Access
     findings: Findings
     linear: Array  # (d, k): the answer to [q] is q @ linear + offset
     q: Array
@@ -28,7 +28,7 @@ class Pairs:
     def __call__(self, u: Array, copies: int = 1) -> Array:
         """g for u of any leading shape. More copies of q lower every score by ln(copies)."""
         flat, alone = u.reshape(-1, len(self.q)), self.alone(self.q)
-        answers, count = np.empty((len(flat), len(alone))), self.gateway.chunk(1 + copies)
+        answers, count = np.empty((len(flat), len(alone))), self.access.chunk(1 + copies)
         for at in range(0, len(flat), count):
             X = np.empty((len(flat[at : at + count]), 1 + copies, len(self.q)))
             X[:, 1:] = self.q
@@ -37,7 +37,7 @@ class Pairs:
         return answers.reshape(*u.shape[:-1], -1)
 
     def ask(self, X: Array) -> Array:
-        answers = self.gateway.spend(X.reshape(-1, *X.shape[-2:]))
+        answers = self.access.ask_scratch(X.reshape(-1, *X.shape[-2:]))
         return answers.reshape(*X.shape[:-2], -1)
 
     def alone(self, q: Array) -> Array:

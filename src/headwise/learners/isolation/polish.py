@@ -4,14 +4,13 @@ import numpy as np
 
 from headwise.arrays import orthonormal
 from headwise.errors import LateSetback
-from headwise.learners.attempt import Attempt
-from headwise.least_squares.covariance import with_uncertainty
+from headwise.least_squares.covariance import Fitted, with_uncertainty
 from headwise.least_squares.descent import Data, descend
 from headwise.least_squares.tangent import parameter_count
 from headwise.models.layer import Layer
 from headwise.models.response import rounding_gain, soft_inputs
-from headwise.oracle.gateway import Gateway
-from headwise.probing import Findings
+from headwise.oracle.access import Access
+from headwise.probing.findings import Findings
 
 MAX_PARAMETERS = 2_500  # a step costs the cube of this: about a second
 MAX_WORK = 2e10  # products in a Gram matrix, from a row for each output of each query
@@ -28,19 +27,16 @@ def polish_queries(layer: Layer) -> int:
     return queries if fits and any(head.strength for head in layer.heads) else 0
 
 
-def polish(layer: Layer, gateway: Gateway, findings: Findings, rng: np.random.Generator) -> Attempt:
-    count = polish_queries(layer)
-    if not count:
-        return Attempt(layer)
-    each = -(-count // len(layer.heads))
+def polish(layer: Layer, access: Access, findings: Findings, rng: np.random.Generator) -> Fitted:
+    each = -(-polish_queries(layer) // len(layer.heads))
     # Copies of one token hold the offset and the skip in place.
     tokens = np.vstack(
         [np.zeros(layer.dim), findings.large_scale * orthonormal(layer.dim, layer.dim, rng)]
     )
     plain = np.tile(tokens[:, None], (1, 3, 1))
     X = np.concatenate([plain, *(soft_inputs(head, each, 3, SPREAD, rng) for head in layer.heads)])
-    answers = gateway.ask(X, extreme=True)
-    weights = 1 / findings.expected(rounding_gain(layer, X))[:, None]
+    answers = access.ask(X, extreme=True)
+    weights = 1 / findings.expected_noise(rounding_gain(layer, X))[:, None]
     data = Data(X, answers, weights)
     layer = descend(layer, data, 1e-12, STEPS, 0.9)
     if data.misfit(layer) > MAX_MISFIT:

@@ -6,10 +6,10 @@ import numpy as np
 
 from headwise.arrays import Array, dots, norm, rms, svd, unit
 from headwise.errors import Setback
+from headwise.learners.isolation.anchored_scores import SPARE
 from headwise.learners.isolation.cones import deepest, room
 from headwise.learners.isolation.jumps import VISIBLE, Jumps
 from headwise.learners.isolation.pairs import Pairs
-from headwise.learners.scores.low_rank import SPARE
 from headwise.models.layer import Matrix
 
 TRIALS = 24  # random directions on which the heads found must explain g
@@ -34,7 +34,7 @@ def find_values(g: Pairs, jumps: Jumps, keys: Array, rng: np.random.Generator) -
     u = z @ g.basis
     answers = g(u)
     size = jumps.radius * max(norm(gradients[0]), norm(gradients[-1]), *map(norm, values))
-    visible = VISIBLE * float(g.findings.expected(np.array(size)))
+    visible = VISIBLE * float(g.findings.expected_noise(np.array(size)))
     predicted = z @ rest + sum((z * (z @ turned[:, [h]] > 0)) @ v for h, v in enumerate(values))
     if (unexplained := rms(answers - predicted)) > visible * max(map(norm, centres)):
         raise Setback("the heads found do not explain the answers on large tokens")

@@ -1,4 +1,4 @@
-"""Reading a matrix of unknown rank r from about 2r of its rows and columns."""
+"""Reading matrices of unknown rank r from about r of their columns and r of their rows."""
 
 from collections.abc import Callable
 
@@ -7,54 +7,58 @@ import numpy as np
 from headwise.arrays import Array, dots, svd
 from headwise.models.layer import Matrix
 
-SPARE = 4  # columns past the rank: they show that the span has stopped growing, and steady it
-FIRST = 10  # columns read at once; a matrix this narrow is read whole
 
-
-def read_matrix(
+def read_low_rank(
     entries: Callable[[Array, Array], Array],
-    first: Array,
+    known: Array,
     columns: int,
-    noise: float,
-    on_rank: Callable[[int], None],
-) -> Matrix:
-    """The matrix whose first column is `first`, from `entries(rows, columns)`.
+    noise: Array,
+    more_columns: Callable[[int, int], int],
+    choose_rows: Callable[[list[Array], int], Array],
+) -> list[Matrix]:
+    """Read whole columns until their span stops growing, and then a few rows of the others.
 
-    `on_rank` is told each lower bound on the rank as it is found, and may raise.
+    Args:
+        entries: gives those rows and columns of every matrix, (matrices, rows, columns).
+        known: the first columns, which have been read already.
+        columns: how many each matrix has.
+        noise: the standard deviation of the error in an entry, for each matrix.
+        more_columns: from the number read and the largest rank in them, how many more to read.
+        choose_rows: from each matrix's column space and the number read, the rows to read.
     """
-    every = np.arange(len(first))
-    known, more = first[:, None], FIRST - 1
+    every = np.arange(known.shape[1])
     while True:
-        have = known.shape[1]
-        known = np.hstack([known, entries(every, np.arange(have, min(have + more, columns)))])
-        have = known.shape[1]
-        basis, sizes, _ = svd(known)
+        have, sizes = known.shape[2], np.linalg.svd(known, compute_uv=False)
         # Pure noise has singular values up to noise × (√rows + √columns).
-        rank = max(1, int(np.sum(sizes > 3 * noise * np.sqrt(known.shape).sum())))
-        on_rank(rank)
+        level = 3 * noise[:, None] * np.sqrt(known.shape[1:]).sum()
+        ranks = np.maximum(1, np.sum(sizes > level, axis=1))
+        more = more_columns(have, int(ranks.max()))
         if have == columns:
-            return Matrix(known)
-        if rank + SPARE <= have:
+            return [Matrix(whole) for whole in known]
+        if not more:
             break
-        more = SPARE + rank - have if rank < have else max(SPARE, have // 8)
+        known = np.dstack([known, entries(every, np.arange(have, min(have + more, columns)))])
 
-    basis = basis[:, :rank]
-    # Rows 0 and 1 differ little, and their difference matters, so both are always read.
-    rows = _telling_rows(basis, [0, 1], rank + SPARE)
-    rest = np.linalg.lstsq(basis[rows], entries(rows, np.arange(have, columns)))[0]
-    return Matrix(basis, np.hstack([basis.T @ known, rest]))
+    spans = [svd(first)[0][:, :rank] for first, rank in zip(known, ranks, strict=True)]
+    rows = choose_rows(spans, have)
+    return [
+        Matrix(span, np.hstack([span.T @ first, np.linalg.lstsq(span[rows], rest)[0]]))
+        for span, first, rest in zip(
+            spans, known, entries(rows, np.arange(have, columns)), strict=True
+        )
+    ]
 
 
-def _telling_rows(basis: Array, rows: list[int], count: int) -> Array:
+def most_informative_rows(basis: Array, rows: list[int], count: int) -> Array:
     """Add to `rows`, each time, the row that those chosen so far say least about."""
-    # Row i's variance given the chosen rows is |spread[i]|², from a prior that is all but flat.
-    spread, rows = 1e4 * basis, list(rows)
+    # Row i's variance given the chosen rows is |root[i]|², from a prior that is all but flat.
+    root, rows = 1e4 * basis, list(rows)
     for taken in range(min(count, len(basis))):
-        variance = dots(spread, spread)
+        variance = dots(root, root)
         if taken == len(rows):
             rows.append(
                 int(np.argmax(np.where(np.isin(np.arange(len(basis)), rows), -1, variance)))
             )
-        row, total = spread[rows[taken]], 1 + variance[rows[taken]]
-        spread = spread - np.outer(dots(spread, row), row) / (total + np.sqrt(total))
+        row, total = root[rows[taken]], 1 + variance[rows[taken]]
+        root = root - np.outer(dots(root, row), row) / (total + np.sqrt(total))
     return np.array(rows)

@@ -3,30 +3,47 @@
 With z the heads' mean tokens and the last token,  T = ℓ·z + ½ Σ_j s_j |n_j·z|,  where s_j = ±1.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from headwise.arrays import Array, lengths, norm, unit
 from headwise.errors import RecoveryError
+from headwise.learners.protocol import Problem
 from headwise.learners.units.polish import polished
 from headwise.learners.units.signs import orientations
 from headwise.learners.units.walk import Kinks, Noise, walk
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.network import Network
-from headwise.oracle.gateway import Gateway
+from headwise.models.transformer import Transformer, wrap_network
+from headwise.oracle.access import Access
 
+ATTEMPTS = 3
 MAX_WIDTH = 1_024  # of z: each unit costs this many queries, and time in its cube
 
 
-def find_network(gateway: Gateway, odd: Layer, noise: Noise, rng: np.random.Generator) -> Network:
-    """`odd` is T(X) − T(−X)."""
-    d = gateway.dim
+@dataclass(frozen=True)
+class Units:
+    """The learner for the units, given the model of T(X) − T(−X) and the method that found it."""
+
+    odd: Layer
+    noise: Noise
+    method: object
+
+    def learn(self, problem: Problem) -> Transformer:
+        problem.attempts, problem.method = ATTEMPTS, self.method
+        problem.advice = "docs/transformer.md lists the conditions."
+        with problem.access.ledger.counting_as("units"):
+            return wrap_network(_network(problem.access, self.odd, self.noise, problem.rng))
+
+
+def _network(access: Access, odd: Layer, noise: Noise, rng: np.random.Generator) -> Network:
+    d = access.dim
     if (width := (len(odd.heads) + 1) * d) > MAX_WIDTH:
         raise RecoveryError(f"The units have {width:,} inputs each; the limit is {MAX_WIDTH:,}.")
     layer = replace(odd, heads=tuple(replace(head, bias=np.zeros(d)) for head in odd.heads))
     linear = np.concatenate([*(head.v.dense() for head in odd.heads), odd.skip])[:, 0] / 2
-    kinks = polished(walk(gateway, layer, linear, noise, rng), gateway, layer, noise, rng)
+    kinks = polished(walk(access, layer, linear, noise, rng), access, layer, noise, rng)
 
     normals, signs = _relu_form(kinks, noise.total)
     if norm(normals[:, -d:]) < 10 * norm(kinks.errors) + 10 * noise.total * norm(normals):

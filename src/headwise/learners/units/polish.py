@@ -7,7 +7,7 @@ from headwise.arrays import dots, norm
 from headwise.learners.units.walk import Kinks, Noise, sequences
 from headwise.models.layer import Layer
 from headwise.models.network import features
-from headwise.oracle.gateway import Gateway
+from headwise.oracle.access import Access
 
 FEW, MANY = 800, 3_000  # parameters polished, without noise and with it
 EACH = 1.5  # queries for each
@@ -15,16 +15,16 @@ STEPS = 4
 
 
 def polished(
-    kinks: Kinks, gateway: Gateway, layer: Layer, noise: Noise, rng: np.random.Generator
+    kinks: Kinks, access: Access, layer: Layer, noise: Noise, rng: np.random.Generator
 ) -> Kinks:
     """With the least certain units measured again, as many as are worth their queries."""
     width = len(kinks.linear)
     worst = np.argsort(-kinks.errors)[: (FEW if noise.quiet else MANY) // width]
     if not len(worst):
         return kinks
-    gateway.expect(count := int(EACH * width * (len(worst) + 1)) + 100)
-    X = sequences(gateway, layer, count, rng)
-    z, answers = features(layer, X), gateway.ask(X, extreme=True)[:, 0]
+    access.ledger.expect(count := int(EACH * width * (len(worst) + 1)) + 100)
+    X = sequences(access, layer, count, rng)
+    z, answers = features(layer, X), access.ask(X, extreme=True)[:, 0]
     rows, free, pattern = np.vstack([kinks.normals, kinks.linear]), np.append(worst, -1), None
     for _ in range(STEPS):
         sides = np.column_stack([np.sign(z @ rows[:-1].T) * kinks.signs / 2, np.ones(len(z))])

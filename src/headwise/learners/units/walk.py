@@ -11,7 +11,7 @@ from headwise.arrays import Array, lengths, norm, rms, svd, unit
 from headwise.errors import Setback
 from headwise.models.layer import Layer
 from headwise.models.network import features, token_size
-from headwise.oracle.gateway import Gateway
+from headwise.oracle.access import Access
 
 GRID = 256  # points on the path, which show where to look
 CROWDED = "two units' kinks are too near each other for the oracle's precision"
@@ -55,18 +55,18 @@ class Region:
     error: float
 
 
-def sequences(gateway: Gateway, layer: Layer, count: int, rng: np.random.Generator) -> Array:
+def sequences(access: Access, layer: Layer, count: int, rng: np.random.Generator) -> Array:
     """Long enough for the heads' mean tokens to move apart, and with room within the bounds."""
-    length = min(2 * len(layer.heads) + 2, gateway.max_length or 999)
+    length = access.domain.length(2 * len(layer.heads) + 2)
     X = token_size(layer) * rng.standard_normal((count, length, layer.dim))
-    return gateway.domain.project(1.6 * X) / 1.6
+    return access.domain.project(1.6 * X) / 1.6
 
 
 def walk(
-    gateway: Gateway, layer: Layer, linear: Array, noise: Noise, rng: np.random.Generator
+    access: Access, layer: Layer, linear: Array, noise: Noise, rng: np.random.Generator
 ) -> Kinks:
     """Two kinks may lie too near on one path. The units found then spare the next most work."""
-    path = _Path(gateway, layer, noise, rng)
+    path = _Path(access, layer, noise, rng)
     for _ in range(PATHS - 1):
         with suppress(_Crowded):
             return _along(path, linear)
@@ -103,9 +103,9 @@ class _Path:
     """The half circle, the answers on it, and the units found so far."""
 
     def __init__(
-        self, gateway: Gateway, layer: Layer, noise: Noise, rng: np.random.Generator
+        self, access: Access, layer: Layer, noise: Noise, rng: np.random.Generator
     ) -> None:
-        self.gateway, self.layer, self.rng = gateway, layer, rng
+        self.access, self.layer, self.rng = access, layer, rng
         self.width = (len(layer.heads) + 1) * layer.dim
         self.normals, self.signs, self.errors = np.empty((0, self.width)), np.empty(0), np.empty(0)
         self.redraw()
@@ -117,7 +117,7 @@ class _Path:
         self.rounding, self.noise = size * noise.rounding, size * noise.total
 
     def redraw(self) -> None:
-        self.ends = sequences(self.gateway, self.layer, 2, self.rng)
+        self.ends = sequences(self.access, self.layer, 2, self.rng)
         self.t, self.z, self.answers = np.empty(0), np.empty((0, self.width)), np.empty(0)
         self.sample(np.linspace(0, np.pi, GRID))
 
@@ -145,7 +145,7 @@ class _Path:
             )
         steps = np.vstack([np.eye(self.width), unit(self.rng.standard_normal((SPARE, self.width)))])
         steps = (steps / sizes.clip(min=0.03) @ moves.T).reshape(-1, *X.shape[1:])
-        self.gateway.expect(int(self.width * (len(self.signs) + 4) * (np.pi - t) / (t + 0.3)))
+        self.access.ledger.expect(int(self.width * (len(self.signs) + 4) * (np.pi - t) / (t + 0.3)))
         for shrink in SHRINKS[self.quiet :]:
             near, answers = self._ask(np.vstack([X, X + norm(z) * room / shrink * steps]))
             # The heads' errors are smooth, so differences lose them. T = gradient·z does not.
@@ -225,4 +225,4 @@ class _Path:
         return np.asarray(np.abs(answers - predicted) > CLEAR * expected)
 
     def _ask(self, X: Array) -> tuple[Array, Array]:
-        return features(self.layer, X), self.gateway.ask(X, extreme=True)[:, 0]
+        return features(self.layer, X), self.access.ask(X, extreme=True)[:, 0]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headwise.arrays import Array, norm, svd
+from headwise.arrays import Array, norm
 from headwise.errors import Setback
 from headwise.learners.isolation.biases import (
     clear_of_biases,
@@ -13,6 +13,7 @@ from headwise.learners.isolation.biases import (
     read_biases,
 )
 from headwise.learners.isolation.mixtures import HARD, PILOT, SPREAD, Mixer, largest_rms
+from headwise.learners.scores.low_rank import read_low_rank
 from headwise.models.layer import Head, Matrix
 
 RANGE = 30  # heads within this factor of it share its queries
@@ -23,7 +24,7 @@ FAINT = 30  # the entries of a last token, when W is so small that they must be 
 QUIET = 1e-6  # the error in a weight that absolute noise may cause
 
 
-def sketch_heads(mixer: Mixer, heads: list[Head], on_rank: Callable[[int], None]) -> None:
+def read_mixed_scores(mixer: Mixer, heads: list[Head], on_rank: Callable[[int], None]) -> None:
     """Give each head its W. They come with a rough key at g.q in the place of the bias.
 
     A head far weaker than another barely moves on its queries, so heads go in classes by size.
@@ -88,39 +89,36 @@ def _read(
         raise Setback("a query bias saturates the tokens chosen")
     origin = start[:, 0, heads].transpose(1, 0, 2).reshape(len(heads), -1, 1)
 
-    def entries(groups: Array, steps: Array) -> Array:
-        """Scores and not moves, so that the noise in `start` is not in every column."""
-        rows = min(len(groups) * m, d)
-        return np.asarray(
-            origin[:, :rows] + mixer.moves(groups, steps, size, start, heads)[:, :rows]
-        )
+    def read(rows: Array, steps: Array) -> Array:
+        """The first rows' scores. Not their moves, which all carry the noise in `start`."""
+        moves = mixer.moves(groups[: -(-len(rows) // m)], steps, size, start, heads)
+        return np.asarray(origin[:, rows] + moves[:, rows])
 
-    known = np.concatenate([origin[:, :d], entries(groups, steps[:BLOCK])], axis=2)
+    def more_columns(have: int, rank: int) -> int:
+        on_rank(rank)
+        if (asked := have - 1) == d or max(SPARE * rank, rank + 8) <= asked:
+            return 0
+        g.access.ledger.expect(count * (asked + 2 * BLOCK))
+        return BLOCK * max(1, asked // 32) if 2 * asked < d else d
+
+    def choose_rows(_: list[Array], have: int) -> Array:
+        g.access.ledger.expect((few := -(-(have - 1) // m)) * (d + 1 - have))
+        return np.arange(min(few * m, d))
+
+    known = np.dstack([origin[:, :d], read(np.arange(d), steps[:BLOCK])])
     # Scores are linear in the step, so opposite steps cancel but for the noise.
-    back = entries(groups, -steps[:2])
+    back = read(np.arange(d), -steps[:2])
     defect = back + known[:, :, 1 : 1 + back.shape[2]] - 2 * known[:, :, :1]
-    noise = np.sqrt(np.mean(defect**2, axis=(1, 2)) / 4)[:, None]
-    while True:
-        have = known.shape[2] - 1
-        sizes = np.linalg.svd(known, compute_uv=False)
-        ranks = np.maximum(1, np.sum(sizes > 3 * noise * (np.sqrt(d) + np.sqrt(have)), axis=1))
-        on_rank(int(ranks.max()))
-        if have == d or max(SPARE * ranks.max(), ranks.max() + 8) <= have:
-            break
-        g.gateway.expect(count * (have + 2 * BLOCK))
-        more = BLOCK * max(1, have // 32) if 2 * have < d else d
-        known = np.concatenate([known, entries(groups, steps[have : have + more])], axis=2)
-
-    if have == d:
-        return [_unscale(Matrix(scores), mixer, size, step) for scores in known]
-    few = groups[: -(-have // m)]
-    g.gateway.expect(len(few) * (d - have))
-    found = []
-    for columns, rows, rank in zip(known, entries(few, steps[have:]), ranks, strict=True):
-        span = svd(columns)[0][:, :rank]
-        inner = np.hstack([span.T @ columns, np.linalg.lstsq(span[: len(rows)], rows)[0]])
-        found.append(_unscale(Matrix(span, inner), mixer, size, step))
-    return found
+    noise = np.sqrt(np.mean(defect**2, axis=(1, 2)) / 4)
+    found = read_low_rank(
+        lambda rows, columns: read(rows, steps[columns - 1]),
+        known,
+        d + 1,
+        noise,
+        more_columns,
+        choose_rows,
+    )
+    return [_unscale(scores, mixer, size, step) for scores in found]
 
 
 def _unscale(scores: Matrix, mixer: Mixer, size: float, step: float) -> tuple[Matrix, Array]:

@@ -11,11 +11,13 @@ from headwise.errors import Setback
 from headwise.learners.isolation.anchors import LEAN, anchor_rows
 from headwise.learners.isolation.grid import Grid
 from headwise.learners.isolation.pairs import ROUNDS, SOFT, Pairs, score, share, slopes
-from headwise.learners.scores.low_rank import read_matrix
+from headwise.learners.scores.low_rank import most_informative_rows, read_low_rank
 from headwise.models.layer import Head, Matrix
 
 PILOT = 8  # pairs of a row and a step that set the steps' length and show the noise
 SPREAD = 0.8  # the RMS change of score that steps aim for
+SPARE = 4  # columns past the rank: they show that the span has stopped growing, and steady it
+FIRST = 10  # columns read at once; a matrix this narrow is read whole
 SMALL = 12  # up to this dimension, the polish mends what extra readings would
 
 
@@ -28,7 +30,7 @@ class Steps:
     noise: float  # in a score read with it
 
 
-def measure_heads(
+def read_anchored_scores(
     g: Pairs,
     heads: list[Head],
     on_rank: Callable[[int], None],
@@ -41,11 +43,13 @@ def measure_heads(
     """
     # Weakest first: a weak head is costly to saturate, but once known it can be subtracted.
     order = [h for h in np.argsort([head.strength for head in heads]) if heads[h].strength]
-    start = g.gateway.queries
+    start = g.access.ledger.queries
     for done, h in enumerate(order, 1):
         others = heads[:h] + heads[h + 1 :]
         heads[h] = _measure(g, heads[h].bias, heads[h].v.dense(), others, on_rank, rng)
-        g.gateway.expect((g.gateway.queries - start) * (len(order) - done) // done + later)
+        g.access.ledger.expect(
+            (g.access.ledger.queries - start) * (len(order) - done) // done + later
+        )
 
 
 def _measure(
@@ -69,11 +73,7 @@ def _measure(
     grid = Grid(g, rows, value, others)
     steps = _pilot(grid, start, keys, rng)
 
-    def entries(i: Array, columns: Array) -> Array:
-        """Column 0 holds u_i·k(q), and column 1 + j holds u_i·k(q + size·b_j)."""
-        return np.asarray(start[i, None] + grid.moves(i, columns - 1, steps.size, start))
-
-    *left, right = read_matrix(entries, start, d + 1, steps.noise, on_rank).factors
+    *left, right = _read_scores(grid, start, steps, on_rank).factors
     if left:
         left = [np.linalg.solve(rows, left[0])]
     else:
@@ -83,6 +83,27 @@ def _measure(
     if d > SMALL:
         W = _sharpen(g, W, key, rows[0], value, others, steps)
     return Head(W, key - W.T.after(g.q), Matrix(value))
+
+
+def _read_scores(grid: Grid, start: Array, steps: Steps, on_rank: Callable[[int], None]) -> Matrix:
+    """Column 0 holds u_i·k(q), and column 1 + j holds u_i·k(q + size·b_j)."""
+
+    def entries(i: Array, columns: Array) -> Array:
+        return np.asarray(start[i, None] + grid.moves(i, columns - 1, steps.size, start))[None]
+
+    def more_columns(have: int, rank: int) -> int:
+        on_rank(rank)
+        return max(SPARE + rank - have, 0) if rank < have else max(SPARE, have // 8)
+
+    def choose_rows(spans: list[Array], _: int) -> Array:
+        # Rows 0 and 1 differ little, and their difference matters, so both are always read.
+        return most_informative_rows(spans[0], [0, 1], spans[0].shape[1] + SPARE)
+
+    d, noise = len(start), np.array([steps.noise])
+    known = np.dstack(
+        [start[None, :, None], entries(np.arange(d), np.arange(1, min(FIRST, d + 1)))]
+    )
+    return read_low_rank(entries, known, d + 1, noise, more_columns, choose_rows)[0]
 
 
 def _margin(g: Pairs) -> float:

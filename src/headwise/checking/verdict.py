@@ -1,0 +1,39 @@
+"""Whether a model may be called right, from its output error and its heads' uncertainties."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headwise.arrays import Array
+
+LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
+NOISE_SLACK = 10  # the probe's figure for the noise is rough, and is taken on softer scores
+UNKNOWN = 0.05  # past this, ten times a head's uncertainty is no useful bound on its error
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The fields are those of `Recovery`, and `objection` says why the model fails, if it does."""
+
+    error: float
+    uncertainty: Array
+    noise: float
+    objection: str | None
+
+
+def widened(uncertainties: Array, misfit: float, slack: float = NOISE_SLACK) -> Array:
+    """Widen a fit's standard errors, if fresh answers miss it by more than their noise."""
+    return uncertainties * max(1, misfit / slack)
+
+
+def verdict(error: float, uncertainties: Array, noise: float, tol: float | None) -> Verdict:
+    limit = min(noise ** (1 / 3), 0.1) if tol is None else tol
+    objection = None
+    if not error <= limit:
+        objection = f"the model's outputs are off by {error:.1e}, and tol is {limit:.1e}"
+    elif not np.all(uncertainties <= UNKNOWN):
+        h = int(np.argmax(uncertainties))
+        objection = (
+            f"the answers do not confirm head {h}: its uncertainty is {uncertainties[h]:.1e}"
+        )
+    return Verdict(error, uncertainties, noise, objection)

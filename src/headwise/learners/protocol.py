@@ -1,0 +1,134 @@
+"""What a learner is given, and what it must do. Users' learners and ours follow the same rules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from headwise.arguments import Claims, tokens
+from headwise.arrays import Array
+from headwise.least_squares.covariance import Fitted
+from headwise.models.attention import Attention, wrap
+from headwise.models.base import Model
+from headwise.oracle.access import Access
+from headwise.probing.findings import Findings
+
+Kept = TypeVar("Kept")
+
+
+@dataclass(eq=False, repr=False)
+class Problem:
+    """What a learner's `learn` gets: a way to ask, the probe's findings, and the user's limits.
+
+    Attributes:
+        rng: the generator for every random choice, so that a run can be repeated and resumed.
+        attempt: how many times `learn` has been called before on this problem.
+        attempts: how many times it may be called. Raise it to be called again after a `Setback`
+            or a rejected model.
+        advice: a sentence for the error, should every attempt fail.
+
+    Those four, `ask` and the properties are public. The other fields serve the built-in methods.
+    """
+
+    access: Access
+    findings: Findings
+    claims: Claims
+    rng: np.random.Generator
+    accuracy: float = 0.0  # a relative error so small that less is not worth more queries
+    attempt: int = 0
+    attempts: int = 1
+    advice: str = ""
+    method: object = None  # for `Recovery.method`, if that is not the learner itself
+    fit: Fitted | None = None  # the least-squares fit behind the last model, if there was one
+    samples: Any = None
+    _kept: dict[object, Any] = field(default_factory=dict, init=False)
+
+    def ask(self, X: ArrayLike) -> Array:
+        """The oracle's float64 answers to sequences (batch, n, dim).
+
+        They are (batch,) for a scalar output, and (batch, outputs) for a vector. A query past
+        `max_norm` or `max_length` raises `Setback`, and one past the budget `BudgetExceeded`.
+        """
+        X = tokens(X, self.dim)
+        answers = self.access.ask(X, extreme=True) if len(X) else np.empty((0, self.outputs))
+        return answers[:, 0] if self.outputs == 1 else answers
+
+    @property
+    def dim(self) -> int:
+        return self.access.dim
+
+    @property
+    def outputs(self) -> int:
+        """The width of an answer, which is 1 for a scalar."""
+        return len(self.findings.offset)
+
+    @property
+    def noise(self) -> float:
+        """The answers' measured noise, relative to their size."""
+        return self.findings.noise
+
+    @property
+    def max_norm(self) -> float | None:
+        """A token no longer than this is always allowed. None means any size."""
+        domain = self.access.domain
+        return None if domain.free else min(domain.norm, domain.entry)
+
+    @property
+    def max_length(self) -> int | None:
+        return self.access.domain.max_length
+
+    @property
+    def heads(self) -> int | None:
+        return self.claims.heads
+
+    @property
+    def max_heads(self) -> int | None:
+        return self.claims.max_heads
+
+    @property
+    def rank(self) -> int | None:
+        return self.claims.rank
+
+    def __repr__(self) -> str:
+        return f"Problem(dim={self.dim}, outputs={self.outputs}, noise={self.noise:.1e})"
+
+    def once(self, make: Callable[[Self], Kept]) -> Kept:
+        """`make(self)`, worked out in the first attempt and kept for the later ones."""
+        if make not in self._kept:
+            self._kept[make] = make(self)
+        kept: Kept = self._kept[make]
+        return kept
+
+    def model_of(self, fit: Fitted) -> Attention:
+        """The fit's model. The fit is kept, which spares the check from making its own."""
+        self.fit = fit
+        return wrap(fit.layer)
+
+
+class Learner(Protocol):
+    """Any object with a `learn`. The functions below ask for the two optional methods."""
+
+    def learn(self, problem: Problem) -> Model: ...
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What may be known of a problem before any query."""
+
+    dim: int
+    outputs: int = 1
+    max_norm: float = np.inf
+    heads: int | None = None
+
+
+def ruled_out(learner: Learner, outline: Outline) -> str | None:
+    """Why the learner cannot take such a problem, if its `rules_out` gives a reason."""
+    reason: str | None = getattr(learner, "rules_out", lambda _: None)(outline)
+    return reason
+
+
+def suits(learner: Learner, problem: Problem) -> bool:
+    """Whether the learner is worth trying when nobody asked for it, by its own `suits`."""
+    return bool(getattr(learner, "suits", lambda _: True)(problem))

@@ -1,0 +1,63 @@
+"""Whether two models agree, given how well each of them is known."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headwise.models.attention import wrap
+from headwise.models.base import Model
+from headwise.models.comparison import Comparison, compare
+from headwise.models.files import Stored
+from headwise.models.kinds import restored
+
+EXACT = 1e-9  # the tolerance between models that carry no uncertainty, as in `equivalent`
+PROMISE = 10  # a recovery is right to this many times its uncertainty
+
+
+@dataclass(frozen=True)
+class Agreement:
+    comparison: Comparison
+    tolerances: list[float]  # for each matched head
+    same: bool
+
+
+def agreement(first: Stored, second: Stored, tol: float | None = None) -> Agreement:
+    """Compare two models at the tolerance `tol`, or else at what their recoveries promise."""
+    a, b = _through_readout(first, second), _through_readout(second, first)
+    (heads_a, error_a), (heads_b, error_b) = _uncertainty(first), _uncertainty(second)
+
+    def limit(uncertainty: float) -> float:
+        return (PROMISE * uncertainty or EXACT) if tol is None else tol
+
+    outputs = limit(error_a + error_b)
+    # The skip is what the values leave unexplained, so it is as uncertain as they are.
+    widest = limit(max([error_a + error_b, *heads_a, *heads_b]))
+    found = compare(a, b)
+    if found.unmatched:  # a recovery may merge heads that it cannot tell apart
+        found = compare(a, b, widest)
+    limits = [limit(heads_a[match.a] + heads_b[match.b]) for match in found.matched]
+    same = (
+        all(match.error <= most for match, most in zip(found.matched, limits, strict=True))
+        and all(head.effect <= outputs for head in found.unmatched)
+        and max(found.skip, found.offset) <= widest
+        and (a._output_gap(b) or 0) <= outputs
+    )
+    return Agreement(found, limits, bool(same))
+
+
+def _through_readout(stored: Stored, other: Stored) -> Model:
+    """The model, projected as the other one was if that was recovered through a read-out."""
+    own, readout = stored.notes.get("readout"), other.notes.get("readout")
+    if readout is not None and own is not None and own != readout:
+        raise ValueError("the two models were recovered through different read-outs (see --seed)")
+    if readout is not None and own is None and len(readout) == stored.layer.outputs:
+        return wrap(stored.layer.rounded.projected(np.array(readout)[:, None]))
+    return restored(stored)
+
+
+def _uncertainty(stored: Stored) -> tuple[list[float], float]:
+    """Each head's uncertainty, and the output error."""
+    recovery = stored.notes.get("recovery")
+    if recovery is None:
+        return [0.0] * len(stored.layer.heads), 0.0
+    return recovery["uncertainty"], recovery["error"]

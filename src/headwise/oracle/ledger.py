@@ -1,0 +1,60 @@
+"""The count of a run's queries, its budget, and its progress."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from headwise.arrays import Array, lengths
+from headwise.errors import BudgetExceeded
+from headwise.progress import Progress, Reporter
+
+CHECK_QUERIES = 250  # about what a check takes, for estimates
+
+
+class Ledger:
+    def __init__(self, max_queries: int | None = None, report: Reporter | None = None) -> None:
+        self._max_queries, self._report = max_queries, report
+        self._expected: int | None = None
+        self.stage = "probe"
+        self.by_stage = {"probe": 0, "learn": 0, "check": 0}
+        self.tokens = 0
+        self.largest_norm = 0.0
+        self.uncounted = 0  # queries that confirmed a checkpoint, less those that it has saved
+
+    @property
+    def queries(self) -> int:
+        return sum(self.by_stage.values())
+
+    @contextmanager
+    def counting_as(self, stage: str) -> Iterator[None]:
+        before, self.stage = self.stage, stage
+        try:
+            yield
+        finally:
+            self.stage = before
+
+    def expect(self, more: int) -> None:
+        """Tell the progress display roughly how many queries this stage has still to ask."""
+        self._expected = self.queries + more + CHECK_QUERIES * (self.stage != "check")
+
+    def require_budget(self, count: int) -> None:
+        spent = self.queries + max(self.uncounted, 0)
+        if self._max_queries is not None and spent + count > self._max_queries:
+            total = max(self._expected or 0, self.queries + count)
+            raise BudgetExceeded(
+                f"max_queries={self._max_queries} ran out in the {self.stage} stage, after "
+                f"{self.queries} queries. The run needs {'roughly' if self._expected else 'over'} "
+                f"{total}. Raise `max_queries`."
+            )
+
+    def count(self, X: Array) -> Array:
+        self.add(len(X), X[..., 0].size, float(lengths(X).max()))
+        return X
+
+    def add(self, queries: int = 0, tokens: int = 0, largest_norm: float = 0.0) -> None:
+        self.by_stage[self.stage] = self.by_stage.get(self.stage, 0) + queries
+        self.tokens += tokens
+        self.largest_norm = max(self.largest_norm, largest_norm)
+
+    def report(self) -> None:
+        if self._report:
+            self._report(Progress(self.stage, self.queries, self._expected))

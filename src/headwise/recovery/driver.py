@@ -1,0 +1,119 @@
+"""The one loop that learns, checks and retries. It names no method and no kind of model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from headwise.arguments import Claims
+from headwise.checking.verdict import Verdict
+from headwise.errors import BudgetExceeded, LateSetback, RecoveryError, Setback
+from headwise.learners.protocol import Learner, Outline, Problem, ruled_out, suits
+from headwise.models.base import Model, attention_of
+from headwise.oracle.ledger import Ledger
+from headwise.recovery.failures import Failures, best_rejected, no_model
+from headwise.recovery.methods import name_of
+from headwise.recovery.result import Recovery, ranks
+
+Check = Callable[[Model, Problem], Verdict]
+
+WHOLE_RUNS = 3  # attempts of one method that may go all the way and then fail
+
+
+def learn_and_check(
+    methods: Sequence[Learner], problem: Problem, kind: type[Model], check: Check
+) -> Recovery:
+    """Try each method in turn, until one returns a model of this kind that passes the check."""
+    failures: list[Failures] = []
+    outline = Outline(problem.dim, problem.outputs, problem.access.domain.norm, problem.heads)
+    try:
+        for method in methods:
+            if len(methods) > 1 and not suits(method, problem):
+                continue
+            failures.append(failed := Failures(name_of(method)))
+            if reason := ruled_out(method, outline):
+                failed.setbacks.append(reason)
+            elif result := _attempts(method, replace(problem, method=method), kind, check, failed):
+                return as_claimed(result, problem.claims)
+        raise no_model(failures, problem.access.ledger.queries)
+    except RecoveryError as error:
+        error.partial = error.partial or best_rejected(failures)
+        raise
+
+
+def _attempts(
+    method: Learner, problem: Problem, kind: type[Model], check: Check, failed: Failures
+) -> Recovery | None:
+    """The method's first result that passes. Its other attempts are noted in `failed`."""
+    ledger = problem.access.ledger
+    while True:
+        try:
+            ledger.stage = "learn"
+            model = _valid(method.learn(problem), problem, kind, failed.method)._canonical()
+            ledger.stage = "check"
+            result, objection = _checked(model, problem, check)
+        except Setback as setback:
+            failed.setbacks.append(str(setback))
+            failed.whole_runs += isinstance(setback, LateSetback)
+        else:
+            if not objection:
+                return result
+            failed.rejected.append((result, objection))
+            failed.whole_runs += 1
+        failed.advice = problem.advice
+        problem.attempt += 1
+        if problem.attempt >= problem.attempts or failed.whole_runs == WHOLE_RUNS:
+            return None
+
+
+def _valid(returned: object, problem: Problem, kind: type[Model], name: str) -> Model:
+    if not isinstance(returned, kind):
+        raise TypeError(
+            f"{name}.learn must return a headwise.{kind.__name__}, not {type(returned).__name__}"
+        )
+    layer = attention_of(returned)
+    if (layer.dim, layer.outputs) != (problem.dim, problem.outputs):
+        raise ValueError(
+            f"{name}.learn returned a model of the wrong shape: it has dim={layer.dim} and "
+            f"outputs={layer.outputs}, but the oracle has dim={problem.dim} and "
+            f"outputs={problem.outputs}"
+        )
+    return returned
+
+
+def _checked(model: Model, problem: Problem, check: Check) -> tuple[Recovery, str | None]:
+    ledger = problem.access.ledger
+    try:
+        verdict = check(model, problem)
+    except BudgetExceeded as error:  # the queries that learnt the model should not be lost
+        unchecked = Verdict(np.inf, np.full(model.heads, np.inf), problem.noise, str(error))
+        error.partial = result_of(model, unchecked, ledger, problem.method)
+        raise
+    return result_of(model, verdict, ledger, problem.method), verdict.objection
+
+
+def result_of(model: Model, verdict: Verdict, ledger: Ledger, method: object) -> Recovery:
+    return Recovery(
+        model=model,
+        queries=ledger.queries,
+        tokens=ledger.tokens,
+        largest_norm=ledger.largest_norm,
+        queries_by_stage=dict(ledger.by_stage),
+        verified=verdict.objection is None,
+        error=verdict.error,
+        noise=verdict.noise,
+        uncertainty=verdict.uncertainty,
+        method=method,
+    )
+
+
+def as_claimed(result: Recovery, claims: Claims) -> Recovery:
+    """The result, unless it contradicts what the user said of the layer."""
+    try:
+        claims.require_heads(result.model.heads)
+        if claims.rank is not None:
+            claims.require_rank(max(ranks(result), default=0))
+    except RecoveryError as error:
+        error.partial = replace(result, verified=False)
+        raise
+    return result

@@ -1,0 +1,37 @@
+"""The table of built-in methods, and which methods a call may use."""
+
+from collections.abc import Sequence
+
+from headwise.errors import Unsuitable
+from headwise.learners.fit import Fit
+from headwise.learners.interpolation import Interpolation
+from headwise.learners.isolation import Isolation
+from headwise.learners.protocol import Learner, Outline, ruled_out
+
+DEFAULTS: tuple[Learner, ...] = (Interpolation(), Isolation(), Fit())  # in the order they are tried
+FROM_LABELS = Fit()
+
+
+def methods_for(method: Learner | None, labels: bool = False) -> Sequence[Learner]:
+    """The methods that the argument `method` stands for."""
+    if isinstance(method, type):
+        raise TypeError(f"method must be an instance, such as {method.__name__}(), not the class")
+    if method is not None and not callable(getattr(method, "learn", None)):
+        raise TypeError(f"method must be None, or an object with a `learn` method: not {method!r}")
+    if not labels:
+        return DEFAULTS if method is None else [method]
+    if method not in (None, FROM_LABELS):
+        raise ValueError(f"method={name_of(method)} cannot work from labels; use {FROM_LABELS}")
+    return [FROM_LABELS]
+
+
+def able(methods: Sequence[Learner], outline: Outline) -> list[Learner]:
+    """The methods that do not rule the problem out. If there are none, raise with their reasons."""
+    if found := [method for method in methods if not ruled_out(method, outline)]:
+        return found
+    reasons = (f"{name_of(method)}: {ruled_out(method, outline)}." for method in methods)
+    raise Unsuitable("\n".join(["No method can take this problem.", *reasons]))
+
+
+def name_of(method: object) -> str:
+    return type(method).__name__
