@@ -1,4 +1,4 @@
-"""The check on fresh queries. It imports no learner."""
+"""The check on fresh queries. The domain and the noise decide where it looks."""
 
 from contextlib import suppress
 
@@ -9,11 +9,12 @@ from headwise.checking.residuals import check_by_residuals
 from headwise.checking.verdict import Verdict
 from headwise.errors import Overflow
 from headwise.least_squares.covariance import Fitted
-from headwise.least_squares.samples import Samples
+from headwise.least_squares.size import too_large
 from headwise.models.layer import Layer
 from headwise.oracle.access import Access
 from headwise.precision import FLOAT_DIGITS
-from headwise.probing.findings import Findings
+from headwise.probing.clipping import within_linear_range
+from headwise.probing.findings import COARSEST, LARGE, Findings
 
 
 def check_attention(
@@ -22,12 +23,21 @@ def check_attention(
     findings: Findings,
     tol: float | None,
     rng: np.random.Generator,
-    fit: Fitted | None,
-    samples: Samples | None,
+    fit: Fitted | None = None,
 ) -> Verdict:
+    """Check on large tokens too where they are allowed and informative, else on moderate ones.
+
+    `fit` is a least-squares fit that has been made already. It is used only if it gave this layer.
+    """
     findings = findings.limited_to(layer.digits or FLOAT_DIGITS)
-    if access.domain.free and not samples:
+    fit = fit if fit and fit.errors.keys() >= set(layer.heads) else None
+    can_fit = fit or not too_large(layer.dim, layer.outputs, len(layer.heads) - 1)
+    # Noise on ordinary tokens is best averaged by a fit. Large ones escape it unless it grows too.
+    noise = max(findings.precision, findings.ordinary_noise if can_fit else 0)
+    if access.domain.largest_scale >= LARGE * findings.scale and noise <= COARSEST:
         with suppress(Overflow):
-            errors = fit.standard_errors(layer) if fit else None
-            return check_by_residuals(layer, access, findings, tol, rng, errors)
-    return check_by_fit(layer, access, findings, tol, rng, fit, samples)
+            return check_by_residuals(layer, access, findings, tol, rng, fit)
+    moderate = within_linear_range(access, findings, rng)
+    if can_fit:
+        return check_by_fit(layer, moderate, findings, tol, rng, fit)
+    return check_by_residuals(layer, moderate, findings, tol, rng)

@@ -9,14 +9,17 @@ from headwise.models.response import rounding_gain, score_derivatives, soft_inpu
 DIM = 4  # what cancels in the whole space cancels in a subspace too, so a small one errs safely
 
 
-def cancellation(layer: Layer, rng: np.random.Generator) -> Array:
+def cancellation(layer: Layer, largest: float, rng: np.random.Generator) -> Array:
     """For each head, the largest factor by which the others can hide a change in it.
 
     That is one over the sine of the least angle between its derivatives and all the others'.
+    `largest` is the largest standard deviation of tokens that the domain allows.
     """
     small = _restricted(layer, orthonormal(min(layer.dim, DIM), layer.dim, rng), rng)
     count = 3 * (small.dim + 2) ** 2
-    X = np.concatenate([soft_inputs(head, count, 3, 2.0, rng) for head in small.heads])
+    # A key has only this share of its length in the subspace, so tokens there may be longer.
+    largest *= np.sqrt(layer.dim / small.dim)
+    X = np.concatenate([soft_inputs(head, count, 3, 2.0, rng, largest) for head in small.heads])
     q = np.column_stack([X[:, -1], np.ones(len(X))])
     weights = 1 / rounding_gain(small, X)[:, None, None]
 

@@ -30,10 +30,9 @@ def check_by_fit(
     tol: float | None,
     rng: np.random.Generator,
     fitted: Fitted | None,
-    samples: Samples | None,
 ) -> Verdict:
     """`fitted` is the fit that gave the layer. If there is none, one is made on new answers."""
-    samples = samples or Samples(access, findings, rng)
+    samples = Samples(access, findings, rng)
     if fitted:
         fit, uncertainties = fitted.layer, fitted.standard_errors(layer)
     else:

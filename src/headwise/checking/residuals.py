@@ -6,8 +6,9 @@ import numpy as np
 
 from headwise.arrays import EPSILON, Array, floats, norm, relative
 from headwise.checking.aiming import AIMED_QUERIES
-from headwise.checking.uncertainty import Sample, uncertainty
+from headwise.checking.uncertainty import FollowUp, Sample, uncertainty
 from headwise.checking.verdict import LENGTHS, Verdict, verdict
+from headwise.least_squares.covariance import Fitted
 from headwise.models.layer import Layer
 from headwise.models.precise import PreciseOracle
 from headwise.models.response import soft_inputs
@@ -25,19 +26,18 @@ def check_by_residuals(
     findings: Findings,
     tol: float | None,
     rng: np.random.Generator,
-    fitted: Array | None = None,
+    fit: Fitted | None = None,
 ) -> Verdict:
-    """`fitted` holds the heads' uncertainties in a least-squares fit, if there was one."""
-    lengths = [access.domain.length(n) for n in LENGTHS]
-    scales = (1, findings.scale, 8 * findings.scale)
-    heads = layer.rounded.heads
+    """`fit` is the least-squares fit that gave the layer, if there was one."""
+    domain, heads = access.domain, layer.rounded.heads
+    lengths, largest = [domain.length(n) for n in LENGTHS], domain.largest_scale
     # The plain groups owe nothing to the model, so they also meet heads that it lacks.
-    groups = [[s * rng.standard_normal((PLAIN, n, layer.dim)) for n in lengths] for s in scales]
-    if (
-        findings.large_scale > LARGE * findings.scale
-    ):  # on those, the heads are lost beside the offset
-        groups += [[np.hstack([findings.large_scale * X[:, :-1], X[:, -1:]]) for X in groups[0]]]
-    groups += [[soft_inputs(head, SOFT, n, 2.0, rng) for n in lengths] for head in heads]
+    scales = (1, findings.scale, 8 * findings.scale)
+    groups = [[domain.sample(PLAIN, n, scale, rng) for n in lengths] for scale in scales]
+    if (large := findings.large_scale) > LARGE * findings.scale:  # an offset dwarfs the heads
+        groups += [[np.hstack([large * X[:, :-1], X[:, -1:]]) for X in groups[0]]]
+    groups += [[soft_inputs(head, SOFT, n, 2.0, rng, largest) for n in lengths] for head in heads]
+    groups = [[domain.project(X) for X in group] for group in groups]
     access.ledger.expect(sum(len(X) for g in groups for X in g) + AIMED_QUERIES * len(heads))
 
     ask, sample = access.ask if layer.digits is None else access.ask_balls, sampler(layer)
@@ -48,20 +48,16 @@ def check_by_residuals(
         answers = np.concatenate([ordinary, ask(np.concatenate(parts[1:]), extreme=True)])
         samples.append(sample(np.concatenate(parts), answers))
     labels = np.repeat(np.arange(len(groups)), [len(group[0]) for group in groups])
-    return judge(
-        layer,
-        samples,
-        labels,
-        findings,
-        tol,
-        lambda X: sample(X, ask(X, extreme=True)),
-        rng,
-        fitted,
-    )
+    follow_up = FollowUp(domain, lambda X: sample(X, ask(X, extreme=True)))
+    fitted = fit.standard_errors(layer) if fit else None
+    return judge(layer, samples, labels, findings, tol, follow_up, rng, fitted)
 
 
 def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
-    """Sets answers against the model's. Residuals are small, so floats hold them well enough."""
+    """A function that compares answers with the model's.
+
+    Residuals are small, so floats hold them well enough.
+    """
     digits = layer.digits
     if digits is None:
         return lambda X, answers: Sample(X, floats(answers), floats(answers) - layer(X))
@@ -81,7 +77,7 @@ def judge(
     labels: Array,
     findings: Findings,
     tol: float | None,
-    follow_up: Callable[[Array], Sample] | None,
+    follow_up: FollowUp | None,
     rng: np.random.Generator,
     fitted: Array | None = None,
 ) -> Verdict:

@@ -14,6 +14,7 @@ from headwise.checking.cancellation import cancellation
 from headwise.models.canonical import separation
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.response import rounding_gain, score_derivatives
+from headwise.oracle.domain import Domain
 from headwise.probing.findings import Findings
 
 FARTHEST = 1e12  # past this radius a float64 token cannot be put on a boundary
@@ -27,11 +28,18 @@ class Sample(NamedTuple):
     residual: Array
 
 
+class FollowUp(NamedTuple):
+    """A way to ask more queries, and the domain that they must lie in."""
+
+    domain: Domain
+    ask: Callable[[Array], Sample]
+
+
 def uncertainty(
     layer: Layer,
     samples: list[Sample],
     findings: Findings,
-    follow_up: Callable[[Array], Sample] | None,
+    follow_up: FollowUp | None,
     rng: np.random.Generator,
     fitted: Array | None = None,
 ) -> Array:
@@ -39,23 +47,25 @@ def uncertainty(
 
     Ordinary queries miss errors that cancel between heads. Aimed queries, on which one head
     alone moves, miss errors that leave its boundary in place. Where none can be aimed, the
-    learner's `fitted` figures say what may cancel, if it has any.
+    `fitted` standard errors say what may cancel, if there are any.
     """
     rounded = layer.rounded
     # Only the norms of a head's outputs matter here, so it may as well have few of them.
     slim = replace(rounded, heads=tuple(replace(h, v=h.v.narrowed()) for h in rounded.heads))
     weights = [1 / findings.expected_noise(rounding_gain(slim, sample.X)) for sample in samples]
     weights = [weight / max(map(np.max, weights)) for weight in weights]
-    aimer, hidden = Aimer(slim, rng), cache(lambda: cancellation(rounded, rng))
+    largest = follow_up.domain.largest_scale if follow_up else np.inf
+    aimer, hidden = Aimer(slim, rng), cache(lambda: cancellation(rounded, largest, rng))
     result = []
     for h, (head, closest) in enumerate(zip(slim.heads, _closest(layer), strict=True)):
         estimate = max(
             _ordinary(head, rounded.heads[h].v, samples, weights), min(EPSILON, findings.noise)
         )
         if head.strength and estimate < 1:
-            if follow_up and (aims := _aims(aimer, h, closest, estimate)) is not None:
+            aims = _aims(aimer, h, closest, estimate) if follow_up else None
+            if follow_up and aims is not None and follow_up.domain.contains(aims):
                 # Near twins can still trade the size of their scores, which moves no boundary.
-                estimate = max(estimate / closest, _aimed(head, aims, follow_up))
+                estimate = max(estimate / closest, _aimed(head, aims, follow_up.ask))
             elif fitted is not None:
                 estimate = max(estimate, fitted[h] / SAFETY)
             elif closest > PARTED:

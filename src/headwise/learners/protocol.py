@@ -42,7 +42,6 @@ class Problem:
     advice: str = ""
     method: object = None  # for `Recovery.method`, if that is not the learner itself
     fit: Fitted | None = None  # the least-squares fit behind the last model, if there was one
-    samples: Any = None
     _kept: dict[object, Any] = field(default_factory=dict, init=False)
 
     def ask(self, X: ArrayLike) -> Array:

@@ -9,24 +9,19 @@ from headwise.least_squares.descent import Data
 from headwise.models.layer import Layer
 from headwise.models.response import rounding_gain
 from headwise.oracle.access import Access
-from headwise.probing.clipping import largest_linear_entry
 from headwise.probing.findings import Findings
 
 
 class Samples:
-    """Making one costs a few queries, which find the entries that the oracle can bear."""
-
     def __init__(self, access: Access, findings: Findings, rng: np.random.Generator) -> None:
-        entry = min(access.domain.entry, largest_linear_entry(access, findings, rng))
-        self.domain = replace(access.domain, entry=entry)
         self._access, self._findings, self._rng = access, findings, rng
         self._X, self._answers = np.empty((0, 3, access.dim)), np.empty((0, len(findings.offset)))
 
     def draw(self, count: int, length: int) -> Array:
         """Fresh tokens from soft to fairly sharp, with short entries that half precision holds."""
-        octaves = 1.5 + 2 / self.domain.dim**2  # at d = 1, heads differ in sharpness alone
+        octaves = 1.5 + 2 / self._access.dim**2  # at d = 1, heads differ in sharpness alone
         sizes = self._findings.scale * 2 ** self._rng.uniform(0, octaves, (count, 1, 1))
-        mantissa, exponent = np.frexp(self.domain.sample(count, length, sizes, self._rng))
+        mantissa, exponent = np.frexp(self._access.domain.sample(count, length, sizes, self._rng))
         return np.asarray(np.ldexp(np.trunc(mantissa * 256) / 256, exponent))
 
     def at_least(self, wanted: int) -> Data:

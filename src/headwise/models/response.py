@@ -14,14 +14,22 @@ def query_scale(head: Head) -> float:
 
 
 def soft_inputs(
-    head: Head, count: int, length: int, spread: float, rng: np.random.Generator
+    head: Head,
+    count: int,
+    length: int,
+    spread: float,
+    rng: np.random.Generator,
+    largest: float = np.inf,
 ) -> Array:
-    """Random sequences whose scores under `head` differ from the last token's by about `spread`."""
-    scale = query_scale(head)
+    """Random sequences whose scores under `head` differ from the last token's by about `spread`.
+
+    They differ by less if that would take a standard deviation above `largest`.
+    """
+    scale = min(query_scale(head), largest)
     key = float(np.hypot(scale * head.W.norm, norm(head.bias)))
     X = rng.standard_normal((count, length, len(head.bias)))
     X[:, -1] *= scale
-    X[:, :-1] = X[:, -1:] + X[:, :-1] * spread / max(key or 1, FAINTEST)
+    X[:, :-1] = X[:, -1:] + X[:, :-1] * spread / max(key or 1, FAINTEST, spread / largest)
     return X
 
 

@@ -69,7 +69,8 @@ def probe(access: Access, rng: np.random.Generator) -> tuple[Access, Findings]:
     precision = max(precision, EPSILON)
     noise = max(relative(max(floor, reordered, grain / 4), rms(answers)), EPSILON)
     digits = -np.log10(noise)
-    if noise < 1e4 * EPSILON and first.dtype == object and access.domain.free:
+    roomy = access.domain.largest_scale >= LARGE * scale
+    if noise < 1e4 * EPSILON and first.dtype == object and roomy:
         most = min(digits_held(first), MAX_DIGITS)
         batches = digit_queries(access.dim, scale, most, rng)
         digits = right_digits([access.ask_balls(X)[:, 0] for X in batches], most)
@@ -79,4 +80,4 @@ def probe(access: Access, rng: np.random.Generator) -> tuple[Access, Findings]:
     else:
         access.replay.record_noise(max(floor, reordered), precision)
     digits = max(round(digits), 1)
-    return access, Findings(scale, noise, precision, floor, offset, digits, large_scale)
+    return access, Findings(scale, noise, precision, floor, offset, digits, large_scale, size)

@@ -1,5 +1,7 @@
 """Finding an oracle that clips its inputs, which is attention only within that limit."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from headwise.arrays import Array, norm, rms
@@ -12,13 +14,13 @@ SHARP = 0.04  # a LayerNorm or a tanh also levels off, but rounds the corner by 
 
 def clipping_limit(access: Access) -> float:
     """The largest entry that passes unclipped, a little low; infinite if no clipping shows."""
-    if not access.domain.free:
+    if not access.domain.contains(np.full((1, 1, access.dim), 2 * LADDER[-1])):
         return np.inf
     return min(_limit(access, sign * np.ones((1, 1, access.dim))) for sign in (1, -1))
 
 
-def largest_linear_entry(access: Access, findings: Findings, rng: np.random.Generator) -> float:
-    """The largest entry, up to 32 times the layer's scale, with no overflow and no clipping."""
+def within_linear_range(access: Access, findings: Findings, rng: np.random.Generator) -> Access:
+    """Limit entries to 32 times the layer's scale, or less if those overflow or are clipped."""
     signs = rng.choice([-1.0, 1.0], (4, 1, access.dim))
     size = 32 * findings.scale
     while size > findings.scale / 2:
@@ -29,7 +31,7 @@ def largest_linear_entry(access: Access, findings: Findings, rng: np.random.Gene
             if rms(whole - 2 * half + findings.offset) < 30 * noise:
                 break
         size /= np.sqrt(2)
-    return float(size)
+    return access.within(replace(access.domain, entry=min(access.domain.entry, float(size))))
 
 
 def _limit(access: Access, signs: Array) -> float:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, norm
+from headwise.arrays import EPSILON, Array, norm, relative
 from headwise.precision import FLOAT_DIGITS
 
 LARGE = 1024  # tokens this many times larger than the layer's scale leave absolute noise behind
@@ -20,11 +20,17 @@ class Findings:
     offset: Array  # the answer to one zero token
     digits: int  # that are right in each answer
     large_scale: float  # entries of this size leave the floor and the offset behind
+    variation: float = np.inf  # how far answers at `scale` are from the offset
 
     @classmethod
     def of_scalar(cls, scale: float, noise: float, digits: int) -> "Findings":
         """For an oracle with one output, of which only the scale and the noise are known."""
         return cls(scale, noise, max(noise, EPSILON), 0.0, np.zeros(1), digits, scale)
+
+    @property
+    def ordinary_noise(self) -> float:
+        """The noise on tokens at `scale`, which a large offset cannot make look small."""
+        return max(self.noise, relative(self.floor, self.variation))
 
     def limited_to(self, digits: int) -> "Findings":
         """The findings for a reader that keeps only so many digits."""

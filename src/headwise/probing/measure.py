@@ -28,8 +28,10 @@ def large_scale(
 ) -> tuple[float, float]:
     """Find a token size, from `size` up, whose answers dwarf `background`, and the noise there."""
     bend, varied = nonlinearity(access, size, rng, may_overflow=True)
-    while varied <= 30 * background and size < LARGEST and access.domain.free:
+    while varied <= 30 * background and size < LARGEST:
         larger = size * (min(LARGE * background / varied, LEAP) if varied else LEAP)
+        if larger > access.domain.largest_scale:
+            break
         far = nonlinearity(access, larger, rng, may_overflow=True)
         clipped = far[1] < 4 * varied or relative(*far) > 4 * relative(bend, varied) + 1e-6
         if far[0] == np.inf or (varied and clipped):
@@ -70,8 +72,12 @@ def soft_scale(access: Access, X: Array, offset: Array, floor: float) -> float:
     slopes[~np.isfinite(slopes)] = np.nan
     moves = np.linalg.norm(np.diff(slopes, axis=0), axis=1) / np.sqrt(len(X))
     clear = np.nan_to_num(moves - 10 * floor / np.minimum(rungs[:-1], 1), nan=0)
-    scale = 2 * rungs[np.argmax(clear > clear.max() / 3)] if clear.max() > 0 else 1
-    return float(min(scale, largest))
+    if clear.max() <= 0:
+        return min(1.0, largest)
+    first = int(np.argmax(clear > clear.max() / 3))
+    # If the last step is the first fast one, the domain ends before attention gets any harder.
+    cut_short = first == len(clear) - 1 and len(rungs) < len(RUNGS)
+    return largest if cut_short else float(min(2 * rungs[first], largest))
 
 
 def reordering(access: Access, X: Array, answers: Array) -> float:

@@ -97,13 +97,7 @@ def _probed(run: Run, access: Access) -> Problem:
 
 def _check(run: Run, model: Model, problem: Problem) -> Verdict:
     return check_attention(
-        unwrap(model),
-        problem.access,
-        problem.findings,
-        run.tol,
-        run.rng,
-        problem.fit,
-        problem.samples,
+        unwrap(model), problem.access, problem.findings, run.tol, run.rng, problem.fit
     )
 
 

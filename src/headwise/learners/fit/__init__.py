@@ -12,6 +12,7 @@ from headwise.least_squares.size import SEARCHING, queries_for, too_large
 from headwise.models.attention import Attention
 from headwise.models.layer import Layer
 from headwise.precision import FLOAT_DIGITS
+from headwise.probing.clipping import within_linear_range
 
 NOISY = 1e-6  # answers this coarse are worth averaging
 ADVICE = "It may have more heads than Fit can find from such answers, or not be attention."
@@ -27,7 +28,6 @@ class Fit:
 
     def learn(self, problem: Problem) -> Attention:
         samples, findings, rng = problem.once(_samples), problem.findings, problem.rng
-        problem.samples = samples
         problem.advice = ADVICE + LOW_LIMIT * (problem.max_norm is not None)
         # Rounds of growth are retries enough, but for the narrow valleys of exact, tiny layers.
         problem.attempts = 3 if problem.dim <= 2 and problem.noise < 1e-12 else 1
@@ -41,4 +41,7 @@ class Fit:
 
 
 def _samples(problem: Problem) -> Samples:
-    return Samples(problem.access, problem.findings.limited_to(FLOAT_DIGITS), problem.rng)
+    findings = problem.findings.limited_to(FLOAT_DIGITS)
+    return Samples(
+        within_linear_range(problem.access, findings, problem.rng), findings, problem.rng
+    )
