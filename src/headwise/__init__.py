@@ -27,6 +27,8 @@ from headwise.paper.enclosures import enclose
 from headwise.recovery import recover, recover_from_labels, recover_transformer, verify
 from headwise.recovery.result import Recovery
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Attention",
     "BudgetExceeded",

@@ -1,7 +1,10 @@
 """The `headwise` command: arguments and printing only."""
 
+from typing import Annotated
+
 import typer
 
+from headwise import __version__
 from headwise.cli.audit import audit
 from headwise.cli.compare import compare
 from headwise.cli.demo import demo
@@ -17,6 +20,21 @@ app = typer.Typer(
 )
 for command in (demo, recover, compare, audit, plan, solve, reproduce):
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"headwise {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
