@@ -13,8 +13,8 @@ from precise_reference import mp_oracle
 from reference import weights
 
 from headwise import Attention, FormatError, distance, load
-from headwise.offline.answers import read_answer_file
-from headwise.offline.plan import MARK, read_plan
+from headwise.paper.answers import read_answer_file
+from headwise.paper.plan import MARK, read_plan
 
 PARTS = weights(2, 2, 0)
 DATA = Path(__file__).parent / "data"

@@ -19,8 +19,8 @@ from headwise.arrays import Array, dyadic, lengths
 from headwise.errors import FormatError
 from headwise.learners.interpolation.schedule import BITS, MAX_HEADS, Schedule, query_size
 from headwise.models.files import write_whole
-from headwise.probing.digits import digit_queries
 from headwise.precision import MAX_DIGITS
+from headwise.probing.digits import digit_queries
 
 MARK = "# headwise plan "
 VERSION = 1
