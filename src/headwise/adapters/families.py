@@ -27,13 +27,38 @@ class Family:
     forward: Callable[[Any, Tensor], Tensor]  # (batch, n, d) to the last token's output
     projections: Callable[[Any], Projections]
     rotary: bool = False
+    # Where `forward` calls the module's parts: the module's own output, and what they add up to.
+    whole: Callable[[Any, Tensor], tuple[Tensor, Tensor]] | None = None
+
+
+def _is_bare(part: Any) -> bool:
+    """Whether a part is its own weights alone, with no adapter, hook or patch."""
+    kind = type(part)
+    known = kind in (torch.nn.Linear, torch.nn.MultiheadAttention) or (
+        kind.__module__ == "transformers.pytorch_utils"  # Conv1D
+    )
+    hooked = part._forward_hooks or part._forward_pre_hooks
+    return known and not hooked and "forward" not in vars(part)
+
+
+def _affine(linear: Any, module: Any, inputs: int) -> Affine:
+    """What a projection computes, taking it to be affine."""
+    if _is_bare(linear):
+        # transformers' Conv1D stores its weight as (in, out).
+        return linear.weight if type(linear) is torch.nn.Linear else linear.weight.T, linear.bias
+    like = next(module.parameters())
+    points = torch.eye(inputs + 1, inputs, dtype=like.dtype, device=like.device)  # the last is 0
+    outputs = linear(points[None])[0]
+    return (outputs[:-1] - outputs[-1]).T, outputs[-1]
 
 
 def _linears(width: str, *names: str, inside: str = "") -> Callable[[Any], Projections]:
     """For a module with four `nn.Linear`s, and an attribute `width` beside its `scaling`."""
 
     def read(module: Any) -> Projections:
-        query, key, value, output = ((x.weight, x.bias) for x in attrgetter(*names)(module))
+        *first, last = attrgetter(*names)(module)
+        query, key, value = (_affine(x, module, token_dim(module)) for x in first)
+        output = _affine(last, module, len(query[0]))
         size, scale = attrgetter(inside + width, inside + "scaling")(module)
         return Projections(query, key, value, output, size, scale)
 
@@ -48,33 +73,51 @@ def _run_last(module: Any, x: Tensor) -> Tensor:
 def _run_multihead(module: Any, x: Tensor) -> Tensor:
     axis = int(module.batch_first)
     x = x if module.batch_first else x.transpose(0, 1)
-    output: Tensor = module(x.narrow(axis, -1, 1), x, x, need_weights=False)[0]
-    return output.squeeze(axis)
+    # The other queries can be left out only if nothing has been added that might look at them.
+    query = x.narrow(axis, -1, 1) if _is_bare(module) else x
+    output: Tensor = module(query, x, x, need_weights=False)[0]
+    return output.select(axis, -1)
 
 
 def _run_at_position_zero(module: Any, x: Tensor) -> Tensor:
+    # The model applies a window through its mask. Qwen2 sets it by layer, and Llama has none.
+    owner = module.config if module.config.model_type == "mistral" else module
+    if window := getattr(owner, "sliding_window", None):
+        x = x[:, -window:]
     cosine = x.new_ones(1, x.shape[1], module.head_dim)
     output: Tensor = module(x, position_embeddings=(cosine, 0 * cosine), attention_mask=None)[0]
     return output[:, -1]
 
 
+def _run_bert(module: Any, x: Tensor) -> Tensor:
+    """Leaves out the residual and the LayerNorm that the module's own forward adds."""
+    mixed, dense = module.self(x)[0], module.output.dense
+    output: Tensor = dense(mixed[:, -1]) if _is_bare(dense) else dense(mixed)[:, -1]
+    return output
+
+
+def _whole_bert(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    inner = module.output.dense(module.self(x)[0])
+    return _run_last(module, x), module.output.LayerNorm(inner + x)[:, -1]
+
+
+def _thirds(weight: Tensor, bias: Tensor | None) -> list[Affine]:
+    return list(zip(weight.chunk(3), (None,) * 3 if bias is None else bias.chunk(3), strict=True))
+
+
 def _multihead(module: Any) -> Projections:
-    if module.bias_k is not None or module.add_zero_attn or module.in_proj_weight is None:
-        raise ValueError(
-            "This MultiheadAttention is not plain self-attention: "
-            "add_bias_kv, add_zero_attn, kdim and vdim are not supported."
-        )
-    biases = (None,) * 3 if module.in_proj_bias is None else module.in_proj_bias.chunk(3)
-    query, key, value = zip(module.in_proj_weight.chunk(3), biases, strict=True)
-    output = module.out_proj.weight, module.out_proj.bias
+    if hasattr(module, "linear_Q"):  # torch's quantizable layer never uses its `in_proj_weight`
+        linears = module.linear_Q, module.linear_K, module.linear_V, module.out_proj
+        query, key, value, output = (_affine(x, module, module.embed_dim) for x in linears)
+    else:  # this one never calls `out_proj`, so the hooks there have no effect
+        query, key, value = _thirds(module.in_proj_weight, module.in_proj_bias)
+        output = module.out_proj.weight, module.out_proj.bias
     return Projections(query, key, value, output, module.head_dim, module.head_dim**-0.5)
 
 
 def _gpt2(module: Any) -> Projections:
-    # Conv1D stores its weight as (in, out).
-    joined = module.c_attn
-    query, key, value = zip(joined.weight.T.chunk(3), joined.bias.chunk(3), strict=True)
-    output = module.c_proj.weight.T, module.c_proj.bias
+    query, key, value = _thirds(*_affine(module.c_attn, module, module.embed_dim))
+    output = _affine(module.c_proj, module, len(query[0]))
     return Projections(query, key, value, output, module.head_dim, module.scaling)
 
 
@@ -85,13 +128,13 @@ FAMILIES = (
     Family(("GPT2Attention",), _run_last, _gpt2),
     Family(
         ("BertAttention", "RobertaAttention", "XLMRobertaAttention", "ElectraAttention"),
-        # The module's own forward adds a residual and a LayerNorm.
-        lambda module, x: module.output.dense(_run_last(module.self, x)),
+        _run_bert,
         _linears(
             "attention_head_size",
             *("self.query", "self.key", "self.value", "output.dense"),
             inside="self.",
         ),
+        whole=_whole_bert,
     ),
     Family(
         ("DistilBertSelfAttention",),
@@ -113,7 +156,41 @@ def family_of(module: object) -> Family | None:
     """None for any other module, and for a subclass with a forward of its own."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"expected a torch module, not {type(module).__name__}")
-    owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    owner = next(kind for kind in class_of(module).__mro__ if "forward" in vars(kind))
     if not owner.__module__.startswith(("torch.", "transformers.")):
         return None
     return next((family for family in FAMILIES if owner.__name__ in family.classes), None)
+
+
+def class_of(module: torch.nn.Module) -> type:
+    """The module's class, looking through the wrapper that `torch.compile` puts around it."""
+    inner = module._modules.get("_orig_mod") if isinstance(module._modules, dict) else None
+    return type(module) if inner is None else class_of(inner)
+
+
+def token_dim(module: Any) -> int:
+    """The tokens' dimension, for a module of one of the families."""
+    if hasattr(module, "embed_dim"):
+        return int(module.embed_dim)
+    return int(getattr(module, "self", module).config.hidden_size)
+
+
+def require_plain(module: Any, family: Family) -> None:
+    """Refuse the options of a family's module that take it outside the attention formula."""
+    if hasattr(module, "bias_k") and (
+        module.bias_k is not None or module.add_zero_attn or not module._qkv_same_embed_dim
+    ):
+        raise ValueError(
+            "This MultiheadAttention is not plain self-attention: "
+            "add_bias_kv, add_zero_attn, kdim and vdim are not supported."
+        )
+    if getattr(module, "is_cross_attention", False):
+        raise ValueError("This module is cross-attention, and only self-attention is supported.")
+    if family.rotary and (kind := module.config.rope_parameters["rope_type"]) != "default":
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        if (factor := ROPE_INIT_FUNCTIONS[kind](module.config)[1]) != 1:
+            raise ValueError(
+                f"This layer has rotary positions of the type {kind!r}, which rescale its scores "
+                f"even at position 0, by {factor**2:.3g}. They are not supported."
+            )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import copy
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from headwise.arguments import readout_vector, real_array, whole
@@ -16,6 +19,8 @@ if TYPE_CHECKING:
     import torch
 
     from headwise.adapters.families import Family
+
+    Forward = Callable[[Any, torch.Tensor], Any]
 
 
 def from_torch(
@@ -31,14 +36,14 @@ def from_torch(
     Args:
         module: an `nn.MultiheadAttention`, a supported Hugging Face attention module, or any
             module whose forward maps (batch, n, dim) to every position's output or the last
-            one's. It is not changed.
+            one's. It is run on a few tokens, to confirm the copy, and is not changed.
         readout: a vector. The answer is then its inner product with the output, a scalar.
         dtype: the type that the copy computes in, such as "float64". None keeps the module's.
         positions: "zero" puts every token of a rotary layer at position 0. Such a layer needs it.
         dim: the tokens' dimension, for a module that does not show it.
     """
     require("torch")
-    from headwise.adapters.families import CLASSES, family_of
+    from headwise.adapters.families import CLASSES, class_of, family_of
 
     family = family_of(module)
     if positions not in (None, "zero"):
@@ -50,19 +55,13 @@ def from_torch(
         )
     if positions and not family:
         raise ValueError("`positions` goes with the supported Hugging Face families only")
-    if not family and type(module).__module__.startswith("transformers."):
+    if not family and class_of(module).__module__.startswith("transformers."):
         raise TypeError(
-            f"{type(module).__name__} is not a supported attention module. Those are: "
+            f"{class_of(module).__name__} is not a supported attention module. Those are: "
             f"{', '.join(CLASSES)}. For one layer of a whole model, use from_pretrained."
         )
-    # A tensor kept from an earlier forward pass cannot be deep-copied, so copy it detached.
-    kept = (x for part in module.modules() for x in (*vars(part).values(), *part.buffers(False)))
-    memo = {id(x): x.detach().clone() for x in kept if getattr(x, "grad_fn", None)}
-    layer = copy.deepcopy(module, memo).eval().requires_grad_(False)
-    oracle = TorchOracle(layer, family, readout, None if dtype is None else float_type(dtype))
-    if dim is not None and not family:
-        oracle.dim = whole("dim", dim, 1)
-    return oracle
+    dim = None if dim is None or family else whole("dim", dim, 1)
+    return TorchOracle(module, family, readout, None if dtype is None else float_type(dtype), dim)
 
 
 class TorchOracle:
@@ -70,32 +69,44 @@ class TorchOracle:
 
     def __init__(
         self,
-        module: torch.nn.Module,
+        original: torch.nn.Module,
         family: Family | None,
         readout: ArrayLike | None,
         dtype: torch.dtype | None,
+        dim: int | None = None,
+        device: torch.device | None = None,
     ) -> None:
         import torch
 
-        tensors = (x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point())
-        like = next(tensors, torch.empty(0))
-        self._dtype, self._device = dtype or like.dtype, like.device
-        self._module, self._family = module if dtype is None else module.to(dtype), family
+        from headwise.adapters.copies import Copy
+        from headwise.adapters.families import require_plain, token_dim
+        from headwise.adapters.settings import plain_settings
+
+        tensors = (*original.parameters(), *original.buffers())
+        if any(x.is_meta for x in tensors):
+            raise ValueError("The module has weights on the meta device, which holds no values.")
+        like = next((x for x in tensors if x.is_floating_point()), torch.empty(0, device="cpu"))
+        self._family, self._own, self._device = family, like.dtype, like.device
+        self._asked: torch.dtype | None = None
+        self._default = None if family else torch.get_default_dtype()
         self._readout = None if readout is None else real_array("readout", readout)
         self._every_position: bool | None = None
-        if family:
-            self.dim: int | None = family.projections(module).query[0].shape[1]
-            readout_vector(readout, len(family.projections(module).output[0]))
-        else:
-            self.dim = _input_width(module)
+        self.dim = token_dim(original) if family else dim or _input_width(original)
+        with torch.inference_mode(False), torch.no_grad(), plain_settings(like.device):
+            if family:
+                require_plain(original, family)
+            copy = Copy(original)
+            self._module, self._compiled = copy.module, copy.compiled
+            X = self._confirm_copy(original)
+            copy.prepare(dtype, device)
+            self._asked, self._device = dtype, device or like.device
+            if dtype in (torch.float32, torch.float64) and not family:
+                self._default = dtype  # for the tensors that a forward makes without naming a type
+            if X is not None:
+                self._confirm_prepared(original, X)
 
     def __call__(self, X: Array) -> Array:
-        import torch
-
-        with torch.inference_mode():
-            x = torch.tensor(X, dtype=self._dtype, device=self._device)
-            y = self._family.forward(self._module, x) if self._family else self._plain(x)
-            output: Array = y.cpu().double().numpy()
+        output: Array = self.run(X).cpu().double().numpy()
         if self._readout is None:
             return output
         output = output.reshape(len(output), -1)
@@ -103,11 +114,73 @@ class TorchOracle:
         # Not a BLAS call, whose idle threads would spin and slow the layer's own.
         return dots(output, self._readout)
 
-    def _plain(self, x: torch.Tensor) -> torch.Tensor:
+    def run(self, X: Array, forward: Forward | None = None) -> Any:
+        """The last token's output as a tensor, or what `forward(copy, tokens)` returns."""
+        import torch
+
+        with torch.inference_mode():
+            return self._run(self._module, X, forward)
+
+    def _run(self, module: torch.nn.Module, X: Array, forward: Forward | None = None) -> Any:
+        import torch
+
+        from headwise.adapters.settings import InType, plain_settings
+
+        forward = forward or (self._family.forward if self._family else self._plain)
+        with (
+            plain_settings(self._device, self._default, self._compiled),
+            InType(self._asked, self._own) if self._asked else nullcontext(),
+        ):
+            dtype = self._asked or self._own
+            return forward(module, torch.tensor(X, dtype=dtype, device=self._device))
+
+    def _try(self, module: torch.nn.Module, X: Array, forward: Forward | None = None) -> Any:
+        from headwise.adapters.trial import restored
+
+        with restored(module, self._device):
+            return self._run(module, X, forward)
+
+    def _confirm_copy(self, original: torch.nn.Module) -> Array | None:
+        """The tokens on which the copy was confirmed, or None if the original runs on none."""
+        from headwise.adapters.trial import require_same
+
+        sizes = {n for x in original.parameters() for n in x.shape[-2:]}
+        for width in [self.dim] if self.dim else sorted(sizes):
+            X = np.random.default_rng(0).standard_normal((2, 3, width))
+            try:
+                self._try(original, X)
+            except Exception as error:
+                if not self._family:
+                    continue  # `recover` reports this, with the shape of its own query
+                raise ValueError(
+                    f"Called as its family is, the module raises {error!r}. Look for a hook, or "
+                    "a patched `forward` with other arguments."
+                ) from error
+            require_same(partial(self._try, original, X), partial(self._try, self._module, X))
+            return X
+        return None
+
+    def _confirm_prepared(self, original: torch.nn.Module, X: Array) -> None:
+        from headwise.adapters.trial import agree, require_independent, restored
+
+        with restored(self._module, self._device):
+            require_independent(original, self._device, partial(self._run, self._module, X))
+        self._every_position = None  # the trial's width may have been a guess
+        if not self._family:
+            return
+        readout_vector(self._readout, self._try(self._module, X).shape[-1])
+        if self._family.whole and not agree(*self._try(self._module, X, self._family.whole)):
+            raise ValueError(
+                "A hook or a patched `forward`, on this module or on its `output`, changes what "
+                "it computes. Both are left out with the LayerNorm. Move the change to the "
+                "module's `self` or `output.dense`."
+            )
+
+    def _plain(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
         import torch
 
         def run(x: torch.Tensor) -> torch.Tensor:
-            y = self._module(x)
+            y = module(x)
             output = y[0] if isinstance(y, tuple | list) else y
             if not isinstance(output, torch.Tensor):
                 raise OracleError(f"The module must return a tensor, not {type(output).__name__}.")

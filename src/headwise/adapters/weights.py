@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from headwise.adapters.pretrained import attention_module
+from headwise.adapters.torch import TorchOracle
 from headwise.arguments import readout_vector, real_array
 from headwise.arrays import Array
 from headwise.extras import require
@@ -18,7 +19,12 @@ from headwise.models.layer import Head, Layer, Matrix
 if TYPE_CHECKING:
     import torch
 
-    from headwise.adapters.families import Affine
+    from headwise.adapters.families import Affine, Projections
+
+# Both sides compute in float64. This leaves room for scores of 1e7, which magnify its rounding.
+TOLERANCE = 1e-8
+LENGTHS = (1, 3, 9)
+SCALES = (0.03, 1.0, 30.0)  # of the tokens, so that sharp and flat heads both show their scores
 
 
 def read_weights(
@@ -32,10 +38,14 @@ def read_weights(
 
         W = s KᵀQ    query_bias = s Kᵀb_q    v = ValᵀOᵀ    offset = O b_v + b_o
 
-    The key bias cancels in the softmax. A rotary layer is read at position 0.
+    The key bias cancels in the softmax. A rotary layer is read at position 0. A projection with an
+    adapter or a hook is read as it acts. The result is confirmed against the module's own forward
+    pass, and a module that computes anything else raises a `ValueError`.
     """
     require("torch")
-    from headwise.adapters.families import CLASSES, family_of
+    import torch
+
+    from headwise.adapters.families import CLASSES, class_of, family_of
 
     if isinstance(module_or_name, str | os.PathLike):
         module = attention_module(module_or_name, layer)
@@ -45,10 +55,37 @@ def read_weights(
         module = module_or_name
     if not (family := family_of(module)):
         raise TypeError(
-            f"The weights of a {type(module).__name__} cannot be read. Supported attention "
+            f"The weights of a {class_of(module).__name__} cannot be read. Supported attention "
             f"modules: {', '.join(CLASSES)}."
         )
-    parts = family.projections(module)
+    cpu = torch.device("cpu")
+    oracle = TorchOracle(module, family, None, torch.float64, device=cpu)
+    rng = np.random.default_rng(0)
+    scales = np.repeat(SCALES, 2)[:, None, None]
+    trials = [scales * rng.standard_normal((len(scales), n, oracle.dim or 0)) for n in LENGTHS]
+    # This comes first, since pruning and `weight_norm` bring `weight` up to date in a forward pass.
+    answers = [oracle(X) for X in trials]
+    whole = _layer(oracle.run(trials[0], lambda copy, _: family.projections(copy)))
+    for X, expected in zip(trials, answers, strict=True):
+        _confirm(wrap(whole, scalar=False)(X), expected)
+    vector = readout_vector(readout, len(whole.offset))
+    return wrap(whole, scalar=False) if vector is None else wrap(whole.projected(vector[:, None]))
+
+
+def _confirm(found: Array, expected: Array) -> None:
+    error = np.inf
+    if found.shape == expected.shape:
+        sizes = np.linalg.norm(expected, axis=1).clip(np.finfo(float).tiny)
+        error = (np.linalg.norm(found - expected, axis=1) / sizes).max()
+    if not error <= TOLERANCE:
+        raise ValueError(
+            f"This module's weights do not give its outputs: the relative error is {error:.1e}. "
+            "Its forward pass does more than attend with four affine projections. Look for a "
+            "hook, a patched `forward`, quantisation or a short window."
+        )
+
+
+def _layer(parts: Projections) -> Layer:
     (Q, b_q), (K, _), (Val, b_v), (O, b_o) = map(  # noqa: E741
         _arrays, (parts.query, parts.key, parts.value, parts.output)
     )
@@ -59,9 +96,7 @@ def read_weights(
     for rows in np.arange(len(Q)).reshape(-1, parts.width):
         key = parts.scale * K[rows].T
         heads.append(Head(Matrix(key, Q[rows]), key @ b_q[rows], Matrix(Val[rows].T, O.T[rows])))
-    whole = Layer(tuple(heads), np.zeros((Q.shape[1], len(O))), O @ b_v + b_o)
-    vector = readout_vector(readout, len(O))
-    return wrap(whole, scalar=False) if vector is None else wrap(whole.projected(vector[:, None]))
+    return Layer(tuple(heads), np.zeros((Q.shape[1], len(O))), O @ b_v + b_o)
 
 
 def _arrays(affine: Affine) -> tuple[Array, Array]:
