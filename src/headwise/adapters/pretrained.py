@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from headwise.adapters.torch import TorchOracle, float_type, from_torch
 from headwise.arguments import whole
-from headwise.extras import require
+from headwise.errors import FormatError
 
 if TYPE_CHECKING:
     import torch
@@ -49,32 +50,52 @@ def from_pretrained(
 
 
 def attention_module(name_or_folder: str | os.PathLike[str], layer: int) -> torch.nn.Module:
+    """One layer's attention, exactly as it was saved, or a `ValueError` or an `OSError`."""
     require("transformers", "torch")
-    from transformers import AutoConfig, AutoModel, PretrainedConfig
-
     name, layer = os.fspath(name_or_folder), whole("layer", layer, 0)
     looks_local = isinstance(name_or_folder, os.PathLike) or name.startswith((".", "/", "~"))
     if looks_local or name.count("/") > 1 or Path(name).is_dir():
         name = str(Path(name).expanduser())
-        if not Path(name, "config.json").is_file():
+        if not any(Path(name, x).is_file() for x in ("config.json", "adapter_config.json")):
             raise FileNotFoundError(f"there is no folder {name} with a config.json in it")
+    try:
+        return _load(name, layer)
+    except (OSError, ValueError):
+        raise
+    except Exception as error:  # transformers raises many types for a bad value in a file
+        raise FormatError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def _load(name: str, layer: int) -> torch.nn.Module:
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    from headwise.adapters import saved
+
     # Read as plain data first, so that any other family gets our message and not a prompt.
-    kind = PretrainedConfig.get_config_dict(name)[0].get("model_type")
-    if kind not in PLACES:
+    fields = saved.read_fields(name)
+    if (kind := fields.get("model_type")) not in list(PLACES):
         raise ValueError(
             f"{name} has the model type {kind!r}. Supported: {', '.join(sorted(PLACES))}."
         )
+    saved.require_known_fields(name, fields, layer)
+    tensors = saved.read_headers(name, fields)
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("yarn", "longrope"):
-        raise ValueError(f"{name} has rotary positions that rescale its scores even at position 0.")
+    if config.model_type != kind:
+        raise ValueError(f"{name} loads as the unsupported model type {config.model_type!r}.")
     if layer >= config.num_hidden_layers:
         raise ValueError(f"{name} has layers 0 to {config.num_hidden_layers - 1}, not {layer}.")
-    # Eager attention may run its softmax in float32 whatever the model's type; sdpa does not.
-    model, report = AutoModel.from_pretrained(
-        name, trust_remote_code=False, attn_implementation="sdpa", output_loading_info=True
-    )
+    saved.require_room(name, config, tensors)
+    with torch.device("cpu") if torch.empty(0).is_meta else nullcontext():
+        model, report = AutoModel.from_pretrained(
+            name,
+            trust_remote_code=False,
+            attn_implementation="sdpa",
+            dtype=saved.exact_type(name, config, tensors, layer),
+            ignore_mismatched_sizes=True,  # so that the report names them
+            output_loading_info=True,
+        )
     place = PLACES[config.model_type].format(layer)
-    if any(key.startswith(f"{place}.") for key in report["missing_keys"]):
-        raise ValueError(f"The checkpoint of {name} lacks weights for {place}.")
+    saved.require_all_loaded(name, fields, report, place)
     module: torch.nn.Module = model.get_submodule(place)
     return module

@@ -1,0 +1,175 @@
+"""What a Hugging Face checkpoint holds, and whether transformers loads a layer of it as saved."""
+
+import json
+import re
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModel, PretrainedConfig
+from transformers.modeling_utils import load_state_dict
+from transformers.utils.hub import cached_file
+from transformers.utils.peft_utils import find_adapter_config_file
+
+from headwise.errors import FormatError
+
+# In the order in which transformers looks for them.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# Fields by which other code changes the attention. transformers ignores those it does not know.
+VARIANTS = re.compile(
+    "position_embedding_type|alibi|relative_(att|pos)|rotary|(^|_)rope|attn_logit|clip_qkv|sinks?$"
+    "|qk_?(layer_?)?norm|(sliding|attention)_window$|window_size|query_pre_attn"
+    "|(attn|attention)_(multiplier|scale|temperature|softcap)"
+)
+OFF: tuple[object, ...] = (None, False, -1, "", "none", "absolute", [], {})
+SHARED_TABLES = re.compile("relative_|rel_(emb|pos)|distance_embedding|alibi|position_bias")
+# A checkpoint may lack parts, such as a pooler, which are then allocated and filled at random.
+MAX_UNSAVED = 10**8
+YOURSELF = "If other code can load it, pass that module to from_torch."
+
+
+def read_fields(name: str) -> dict[str, Any]:
+    if find_adapter_config_file(name):
+        raise ValueError(
+            f"{name} holds an adapter, such as LoRA (adapter_config.json), which would be left "
+            "out. Merge it and save the result, or load it and pass the layer to from_torch."
+        )
+    if file := _find(name, "config.json"):
+        _read_json(file)
+    return PretrainedConfig.get_config_dict(name)[0]
+
+
+def require_known_fields(name: str, fields: dict[str, Any], layer: int) -> None:
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if fields.get(key):
+            raise ValueError(f"{name} is quantised: its config.json has a `{key}`. {YOURSELF}")
+    if heads := (fields.get("pruned_heads") or {}).get(str(layer)):
+        raise ValueError(
+            f"Layer {layer} of {name} has pruned heads, {heads}, which transformers cannot load."
+        )
+    known = AutoConfig.for_model(fields["model_type"]).to_dict()
+    for key, value in fields.items():
+        # No rotation has an effect at position 0, where a rotary family is run.
+        rotary = "rope_parameters" in known and re.search("rotary|rope", key)
+        unused = key == "sliding_window" and fields.get("use_sliding_window") is False
+        if VARIANTS.search(key) and not (key in known or value in OFF or rotary or unused):
+            raise ValueError(
+                f"{name} sets {key}={value!r}, which transformers' {fields['model_type']} "
+                f"ignores, so a different layer would be run. {YOURSELF}"
+            )
+    if any(key.startswith("AutoModel") for key in fields.get("auto_map") or ()):
+        raise ValueError(
+            f"{name} defines its model in code of its own (`auto_map`), which is never run here "
+            f"and may attend differently. {YOURSELF}"
+        )
+
+
+def read_headers(name: str, fields: dict[str, Any]) -> dict[str, Tensor]:
+    """Every saved tensor's shape and type, without its values."""
+    options = [fields["transformers_weights"]] if "transformers_weights" in fields else WEIGHT_FILES
+    first = next(filter(None, (_find(name, option) for option in options)), None)
+    if first is None:
+        raise FileNotFoundError(f"{name} has no weights. Looked for: {', '.join(options)}.")
+    files: dict[str, Path | None] = {first.name: first}
+    if first.suffix == ".json":
+        shards = _read_json(first)["weight_map"].values()
+        files = {shard: _find(name, shard) for shard in set(shards)}
+    tensors: dict[str, Tensor] = {}
+    for shard, file in files.items():
+        if file is None:
+            raise FileNotFoundError(f"{name} lacks {shard}, which its index lists.")
+        try:
+            tensors |= load_state_dict(file, map_location="meta")
+        except Exception as error:
+            raise FormatError(
+                f"{file} cannot be read as weights. It may be damaged, or its download cut off. "
+                f"The failure: {type(error).__name__}: {error}"
+            ) from error
+    for key in ("num_hidden_layers", "n_layer", "n_layers"):
+        # Even an empty model takes time and memory for each of its layers.
+        if isinstance(layers := fields.get(key), int) and layers > max(len(tensors), 1000):
+            raise FormatError(f"{name} declares {layers:,} layers, but has {len(tensors)} tensors.")
+    return tensors
+
+
+def require_room(name: str, config: PretrainedConfig, tensors: dict[str, Tensor]) -> None:
+    with torch.device("meta"):
+        empty = AutoModel.from_config(  # type: ignore[no-untyped-call]
+            config, trust_remote_code=False, attn_implementation="sdpa"
+        )
+    declared, held = empty.num_parameters(), sum(x.numel() for x in tensors.values())
+    if declared > held + MAX_UNSAVED:
+        raise FormatError(
+            f"The config.json of {name} does not match its weights: it declares a hidden size of "
+            f"{config.hidden_size:,} and {declared:,} parameters, and they hold {held:,}."
+        )
+
+
+def exact_type(
+    name: str, config: PretrainedConfig, tensors: dict[str, Tensor], layer: int
+) -> torch.dtype | str:
+    """The config's type, or a finer one if that would round the layer's saved weights."""
+    inside = re.compile(
+        rf"\.{layer}\.(attention|attn|self_attn)\.(?!.*LayerNorm).*\.(weight|bias)$"
+    )
+    types = {key: x.dtype for key, x in tensors.items() if inside.search(key)}
+    for key, dtype in types.items():
+        if dtype not in FLOATS:
+            raise ValueError(f"{name} is quantised: {key} is saved as {dtype}. {YOURSELF}")
+    declared = [config.dtype] if config.dtype in FLOATS else []
+    return reduce(torch.promote_types, [*declared, *types.values()]) if types else "auto"
+
+
+def require_all_loaded(
+    name: str, fields: dict[str, Any], report: dict[str, Any], place: str
+) -> None:
+    """`report` is transformers' loading info, and `place` is the attention module's path."""
+    if report["mismatched_keys"]:
+        key, found, declared = min(report["mismatched_keys"])
+        pruned = " It has pruned heads, which transformers cannot load."
+        raise FormatError(
+            f"The config.json of {name} does not match its weights: {key} has the size "
+            f"{tuple(found)}, not {tuple(declared)}.{pruned if fields.get('pruned_heads') else ''}"
+        )
+    # Older GPT-2 checkpoints hold the causal mask's fill value, as `masked_bias`.
+    dropped = sorted(
+        key
+        for key in report["unexpected_keys"]
+        if (f".{place}." in f".{key}" and not key.endswith(f"{place}.masked_bias"))
+        or (SHARED_TABLES.search(key) and not re.search(r"\.\d+\.", key))
+    )
+    if dropped:
+        raise ValueError(
+            f"{name} holds tensors for this layer that transformers would leave out: "
+            f"{', '.join(dropped)}. {YOURSELF}"
+        )
+    if missing := sorted(key for key in report["missing_keys"] if key.startswith(f"{place}.")):
+        raise ValueError(f"The checkpoint of {name} lacks weights for {', '.join(missing)}.")
+
+
+def _find(name: str, filename: str) -> Path | None:
+    found = cached_file(name, filename, _raise_exceptions_for_missing_entries=False)
+    if found is None:
+        return None
+    with Path(found).open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise FormatError(f"{found} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    return Path(found)
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise FormatError(f"{file} is damaged or cut off: it is not JSON ({error}).") from error
+    if not isinstance(fields, dict):
+        raise FormatError(f"{file} must hold a JSON object, not {type(fields).__name__}.")
+    return fields
