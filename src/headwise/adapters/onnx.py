@@ -5,11 +5,11 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from headwise.extras import require
 from headwise.adapters.onnx_graph import Graph
 from headwise.adapters.onnx_trial import read_outputs, require_token_inputs, try_shapes
 from headwise.arguments import readout_vector
 from headwise.arrays import Array, dots
+from headwise.extras import require
 
 
 def from_onnx(

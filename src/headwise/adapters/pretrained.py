@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from headwise.adapters.torch import TorchOracle, float_type, from_torch
 from headwise.arguments import whole
 from headwise.errors import FormatError
+from headwise.extras import require
 
 if TYPE_CHECKING:
     import torch
