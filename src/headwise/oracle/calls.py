@@ -31,6 +31,11 @@ class Caller:
                 returned = self.oracle(X)
         except OracleError:  # from a wrapper of ours, which has said what is wrong
             raise
+        except SystemExit as error:  # or a status of 0 would pass for a finished run
+            raise OracleError(
+                f"On an input of shape {X.shape} the oracle called sys.exit({error.code!r}), "
+                "and gave no answer."
+            ) from error
         except Exception as error:
             raise OracleError(
                 f"On an input of shape {X.shape} the oracle raised {error!r}. {_hint(X, outputs)}"
