@@ -1,4 +1,6 @@
 import os
+import stat
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -90,3 +92,27 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
         Attention.random(4, 4).save(path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs modes, links and named pipes")
+
+
+@posix
+@pytest.mark.parametrize("mode", [0o600, 0o666, 0o444])
+def test_saving_keeps_permissions_and_links(path, mode):
+    path.chmod(mode)
+    (link := path.with_name("link")).symlink_to(path)
+    Attention.random(5, 1).save(link)
+    assert (load(path).dim, stat.S_IMODE(path.stat().st_mode)) == (5, mode)
+    assert link.is_symlink()
+
+
+@posix
+def test_saving_never_replaces_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "link").symlink_to(pipe)
+    for name in (pipe, link):
+        with pytest.raises(OSError, match="pipe or socket"):
+            Attention.random(3, 1).save(name)
+    assert pipe.is_fifo()
+    assert sorted(tmp_path.iterdir()) == [link, pipe]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from headwise.extras import require
-from headwise.models.files import write_whole
+from headwise.models.writing import write_whole
 from headwise.tables import text_table
 
 Outcome = Literal["recovered", "not recovered", "not attempted"]

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
+import math
 import os
-import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from headwise.arguments import whole_digits
-from headwise.arrays import Array
+from headwise.arrays import Array, floats
 from headwise.errors import FormatError
 from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.writing import write_whole
 from headwise.precision import balls, from_binary, mpfs, to_binary
 
 
@@ -64,30 +65,21 @@ def write(path: str | os.PathLike[str], stored: Stored) -> None:
     write_whole(Path(path), [save(tensors, metadata)])
 
 
-def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
-    """Replace `path` in one step, so that a failure leaves what was there."""
-    target = path.resolve()
-    draft = target.with_name(f".headwise-{secrets.token_hex(8)}.part")
-    try:
-        with draft.open("xb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+def require_contents(path: str | os.PathLike[str]) -> None:
+    """Refuse a Git LFS pointer. A missing file or a folder gets the usual error."""
+    with Path(path).open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise FormatError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
 
 
 def read(path: str | os.PathLike[str], formats: Iterable[Format]) -> Stored:
-    Path(path).open("rb").close()  # a missing file or a folder gets the usual error
+    require_contents(path)
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             known, version = _format_of(path, metadata, formats)
             tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-    except (SafetensorError, TypeError) as error:
+    except (SafetensorError, AttributeError, TypeError) as error:  # or a type that NumPy lacks
         raise FormatError(
             f"{path} is truncated, damaged or not a safetensors file ({error})"
         ) from error
@@ -96,7 +88,7 @@ def read(path: str | os.PathLike[str], formats: Iterable[Format]) -> Stored:
         raise FormatError(f"{path} is damaged: its contents do not match its checksum")
     try:
         return _assemble(json.loads(about), tensors, known, version)
-    except (KeyError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise FormatError(f"{path} does not hold a valid model ({error!r})") from error
 
 
@@ -147,8 +139,10 @@ def _assemble(
     digits = whole_digits(about["digits"]) if "digits" in about else None
     if digits is not None:
         tensors = _join(tensors)
-    elif not all(a.dtype == np.float64 and np.isfinite(a).all() for a in tensors.values()):
-        raise ValueError("a tensor is not finite float64")
+    elif not all(a.dtype == np.float64 for a in tensors.values()):
+        raise ValueError("a tensor is not float64")
+    if not all(np.isfinite(floats(a)).all() for a in tensors.values()):
+        raise ValueError("a tensor is not finite")
     d, k = tensors["skip"].shape
 
     def vector(name: str, size: int) -> Array:
@@ -174,4 +168,32 @@ def _assemble(
     vectors = {name: vector(name, k) for name in known.vectors}
     if tensors or 0 in (d, k) or (about["scalar"] and k != 1):
         raise ValueError("the tensors do not match the description")
-    return Stored(known, version, layer, bool(about["scalar"]), vectors, dict(about["notes"]))
+    return Stored(known, version, layer, bool(about["scalar"]), vectors, _notes(about))
+
+
+def _notes(about: dict[str, Any]) -> dict[str, Any]:
+    """The notes, if those that a comparison relies on are sound."""
+
+    def numbers(values: Any, least: float) -> bool:
+        return type(values) is list and all(
+            type(x) in (int, float) and math.isfinite(x) and x >= least for x in values
+        )
+
+    def recovery(fields: Any) -> bool:
+        return (
+            type(fields) is dict
+            and numbers([fields.get("error")], 0)
+            and numbers(fields.get("uncertainty"), 0)
+            and len(fields["uncertainty"]) == about["heads"]
+        )
+
+    notes = dict(about["notes"])
+    tests: dict[str, Callable[[Any], bool]] = {
+        "layer": lambda x: type(x) is int and x >= 0,
+        "readout": lambda x: numbers(x, -math.inf),
+        "recovery": recovery,
+    }
+    for name, sound in tests.items():
+        if notes.get(name) is not None and not sound(notes[name]):
+            raise ValueError(f"its note on the {name} is damaged")
+    return notes

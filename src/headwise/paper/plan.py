@@ -18,7 +18,7 @@ import numpy as np
 from headwise.arrays import Array, dyadic, lengths
 from headwise.errors import FormatError
 from headwise.learners.interpolation.schedule import BITS, MAX_HEADS, Schedule, query_size
-from headwise.models.files import write_whole
+from headwise.models.writing import write_whole
 from headwise.precision import MAX_DIGITS
 from headwise.probing.digits import digit_queries
 
