@@ -23,6 +23,7 @@ from headwise.cli.targets import (
     open_target,
 )
 from headwise.extras import require
+from headwise.models.files import require_contents
 from headwise.oracle.gateway import Gateway
 
 Number = TypeVar("Number", int, float)
@@ -47,6 +48,7 @@ def audit(
 ) -> None:
     """Report what rounding, noise and limits do to recovery, and to normal outputs."""
     with reporting(as_json) as report:
+        report.on_interrupt = "An audit cannot be resumed. --limit makes a shorter one."
         require("jinja2", "matplotlib")
         require_writable(output, file_of(target), *filter(None, [inputs]))
         oracle = open_target(target, dim, layer, dtype, positions)
@@ -86,10 +88,11 @@ def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list
 
 
 def _sequences(path: Path) -> Array:
+    require_contents(path)
     with path.open("rb") as file:
         try:
             return np.lib.format.read_array(file, allow_pickle=False)
-        except (EOFError, ValueError) as error:
+        except Exception as error:  # a damaged header raises many types, even MemoryError
             raise ValueError(
                 f"{path} is not an array of numbers from numpy.save: {error}"
             ) from None

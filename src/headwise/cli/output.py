@@ -2,19 +2,20 @@
 
 import json
 import math
+import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Annotated, Any
 
 import typer
 
 from headwise.errors import HeadwiseError, OracleError, RecoveryError
 from headwise.models.files import write
+from headwise.models.writing import try_writing
 from headwise.recovery.result import Recovery, recovery_fields, stored_with_notes
 from headwise.tables import text_table
 
@@ -22,12 +23,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on s
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Save the model here.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Make the run repeatable.")]
 
+INTERRUPTED = 130  # 128 + SIGINT, as a shell reports it
+EXPECTED = (HeadwiseError, ImportError, MemoryError, OSError, TypeError, ValueError)
+
 
 @dataclass
 class Report:
     lines: list[str] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
     status: int = 0
+    on_interrupt: str = "Run the command again to start afresh."
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         self.lines.append(text_table(header, rows))
@@ -41,6 +46,11 @@ class Report:
         self.data["output"] = str(path)
         self.lines.append(f"Saved to {path}")
 
+    def fail(self, kind: type[BaseException], message: str, status: int) -> None:
+        self.data |= {"failure": kind.__name__, "message": message}
+        self.status = status
+        typer.echo(f"headwise: {message}", err=True)
+
 
 @contextmanager
 def reporting(as_json: bool) -> Iterator[Report]:
@@ -49,14 +59,21 @@ def reporting(as_json: bool) -> Iterator[Report]:
     try:
         with redirect_stdout(sys.stderr):  # a user's oracle may print
             yield report
-    except (HeadwiseError, ImportError, OSError, TypeError, ValueError) as error:
+    except KeyboardInterrupt:
+        report.fail(KeyboardInterrupt, f"Interrupted. {report.on_interrupt}", INTERRUPTED)
+    except RecoveryError as error:
+        report.data |= recovery_fields(error.partial) if error.partial else {"verified": False}
+        report.fail(type(error), str(error), 1)
+    except EXPECTED as error:
         if isinstance(error, OracleError) and error.__cause__:
             traceback.print_exception(error.__cause__)
-        if isinstance(error, RecoveryError):
-            report.data |= recovery_fields(error.partial) if error.partial else {"verified": False}
-        report.data |= {"failure": type(error).__name__, "message": str(error)}
-        report.status = 1 if isinstance(error, RecoveryError) else 2
-        typer.echo(f"headwise: {error}", err=True)
+        report.fail(type(error), str(error) or repr(error), 2)
+    except SystemExit as error:  # as from a module's trial run, before it is an oracle
+        traceback.print_exception(error)
+        report.fail(OracleError, f"The target called sys.exit({error.code!r}).", 2)
+    except Exception as error:  # Python's own status of 1 would read as a verdict on the layer
+        traceback.print_exception(error)
+        report.fail(type(error), f"The command stopped on an unexpected {error!r}.", 2)
     if as_json:
         typer.echo(json.dumps(_finite(report.data)))
     elif report.lines:
@@ -66,12 +83,12 @@ def reporting(as_json: bool) -> Iterator[Report]:
 
 def require_writable(path: Path, *inputs: Path) -> None:
     """Fail now, and not after the queries are spent."""
-    if path.resolve() in map(Path.resolve, inputs):
+    if os.path.realpath(path) in map(os.path.realpath, inputs):
         raise ValueError(f"{path} is an input to this command; save the result elsewhere")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a file to write")
     try:
-        TemporaryFile(dir=path.resolve().parent).close()
+        try_writing(path)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from error
 
