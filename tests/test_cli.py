@@ -92,7 +92,7 @@ def test_compare_sees_each_parameter(name):
         ("recover hidden.safetensors --dtype float32", 2, "--dtype"),
         ("recover mine.py:broken --dim 4 -o absent/out", 2, "cannot write"),
         ("recover hidden.safetensors -o hidden.safetensors", 2, "is an input"),
-        ("compare mine.py hidden.safetensors", 2, "not a safetensors file"),
+        ("compare mine.py hidden.safetensors", 2, "mine.py:oracle"),
     ],
 )
 def test_failures(command, status, message):

@@ -1,21 +1,28 @@
 """`headwise compare`."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Option
 
-from headwise.adapters.weights import read_weights
 from headwise.arguments import tolerance
-from headwise.cli.output import AsJson, Report, reporting
-from headwise.cli.targets import kind_of
-from headwise.models.agreement import Agreement, agreement
+from headwise.arrays import Array, dots, floats
+from headwise.cli.output import AsJson, Report, Seed, reporting
+from headwise.cli.targets import BatchSize, Dim, Dtype, MaxLength, MaxNorm, Positions, open_pair
+from headwise.errors import RecoveryError
+from headwise.models.agreement import Agreement, agreement, output_tolerance
+from headwise.models.attention import Attention
 from headwise.models.files import Stored
-from headwise.models.kinds import read_stored
+from headwise.models.kinds import restored
+from headwise.oracle.answers import read_answers
+from headwise.oracle.calls import Oracle
+from headwise.recovery import verify
+from headwise.recovery.result import recovery_fields
 
 
 def compare(
-    a: Annotated[str, Argument(help="A saved model, or a Hugging Face name or folder.")],
+    a: Annotated[str, Argument(help="Any target that `headwise recover` takes.")],
     b: Annotated[str, Argument(help="The reference: the same kinds.")],
     layer: Annotated[
         int | None, Option(help="The pretrained model's layer; if unset, the recovered one.")
@@ -23,16 +30,35 @@ def compare(
     tol: Annotated[
         float | None, Option(help="Relative tolerance; if unset, ten times the saved uncertainty.")
     ] = None,
+    dim: Dim = None,
+    dtype: Dtype = None,
+    positions: Positions = None,
+    max_norm: MaxNorm = None,
+    max_length: MaxLength = None,
+    batch_size: BatchSize = None,
+    seed: Seed = None,
     as_json: AsJson = False,
 ) -> None:
-    """Match the heads of two models. The exit status is 1 if they differ."""
+    """Match two models' heads, or check one against an oracle. The status is 1 if they differ."""
     with reporting(as_json) as report:
         tol = None if tol is None else tolerance(tol)
-        report_agreement(report, agreement(*_open_both(a, b, layer), tol))
+        first, second = open_pair(a, b, dim, layer, dtype, positions)
+        options = {"max_norm": max_norm, "max_length": max_length, "batch_size": batch_size}
+        if isinstance(first, Stored) and isinstance(second, Stored):
+            report_agreement(report, agreement(first, second, tol))
+        elif isinstance(first, Stored) and callable(second):
+            _report_answers(report, first, second, tol, rng=seed, **options)
+        elif callable(first) and isinstance(second, Stored):
+            _report_answers(report, second, first, tol, rng=seed, **options)
+        else:
+            raise ValueError(
+                f"The weights of neither {a} nor {b} can be read. Run `headwise recover` on one, "
+                "and compare the saved model with the other."
+            )
 
 
 def report_agreement(report: Report, agreed: Agreement) -> None:
-    found, same = agreed.comparison, agreed.same
+    found = agreed.comparison
     pairs = zip(found.matched, agreed.tolerances, strict=True)
     report.table(
         ["head", "matches", "W error", "bias error", "v error", "joint error", "tolerance"],
@@ -45,16 +71,53 @@ def report_agreement(report: Report, agreed: Agreement) -> None:
         for head in found.unmatched
     ]
     report.lines.append(f"Skip error {found.skip:.1e}; offset error {found.offset:.1e}.")
+    report.data |= asdict(found) | {"tolerances": agreed.tolerances, "by": "weights"}
+    _conclude(report, agreed.same)
+
+
+def _report_answers(
+    report: Report, stored: Stored, oracle: Oracle, tol: float | None, **options: Any
+) -> None:
+    model = restored(stored)
+    if not isinstance(model, Attention):
+        raise ValueError(
+            "A Transformer cannot be checked against an oracle. Run `headwise recover "
+            "--transformer` on the oracle, and compare the two saved models."
+        )
+    if isinstance(own := getattr(oracle, "dim", None), int) and own != model.dim:
+        raise ValueError(f"the model's dimension is {model.dim}, and the oracle's is {own}")
+    if (readout := stored.notes.get("readout")) is not None:
+        oracle = _read_along(oracle, np.array(readout))
+    try:
+        result = verify(model, oracle, tol=output_tolerance(stored, tol), **options)
+    except RecoveryError as error:
+        if error.partial is None:  # the probe refused the oracle, so nothing was measured
+            report.data["equivalent"] = False
+            raise
+        result = error.partial
+        report.lines.append(str(error))
+    limit = output_tolerance(stored, tol, result.noise)
+    report.lines.append(
+        f"Only one side's weights can be read, so {result.queries:,} answers were compared.\n"
+        f"Output error {result.error:.1e}; tolerance {limit:.1e}; "
+        f"oracle's noise {result.noise:.1e}."
+    )
+    same = result.verified and result.error <= limit
+    report.data |= recovery_fields(result) | {"verified": same, "tolerance": limit, "by": "answers"}
+    _conclude(report, same)
+
+
+def _read_along(oracle: Oracle, readout: Array) -> Oracle:
+    """The oracle as `--scalar` saw it, unless its outputs are not those that were read."""
+
+    def answer(X: Array) -> Array:
+        answers = read_answers(oracle(X), X.shape, None)
+        return dots(floats(answers), readout) if answers.shape[1] == len(readout) else answers
+
+    return answer
+
+
+def _conclude(report: Report, same: bool) -> None:
     report.lines.append("The models agree." if same else "The models differ.")
-    report.data |= asdict(found) | {"tolerances": agreed.tolerances, "equivalent": same}
+    report.data["equivalent"] = same
     report.status = 0 if same else 1
-
-
-def _open_both(a: str, b: str, layer: int | None) -> tuple[Stored, Stored]:
-    saved = {name: read_stored(name) for name in (a, b) if kind_of(name) != "pretrained"}
-    if layer is None:
-        layer = next((stored.notes.get("layer") for stored in saved.values()), None)
-    elif a in saved and b in saved:
-        raise ValueError("--layer goes with a pretrained model, and both of these are saved ones")
-    first, second = (saved.get(name) or read_weights(name, layer or 0)._stored() for name in (a, b))
-    return first, second

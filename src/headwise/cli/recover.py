@@ -8,9 +8,12 @@ from typer import Option
 from headwise.cli.executors import executor_for
 from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
 from headwise.cli.targets import (
+    BatchSize,
     Dim,
     Dtype,
     LayerNumber,
+    MaxLength,
+    MaxNorm,
     Positions,
     Scalar,
     Target,
@@ -34,11 +37,11 @@ def recover(
     heads: Annotated[int | None, Option(help="The number of heads, if known.")] = None,
     max_heads: Annotated[int | None, Option(help="A bound on the number of heads.")] = None,
     rank: Annotated[int | None, Option(help="A bound on each head's rank.")] = None,
-    max_norm: Annotated[float | None, Option(help="A limit on each token's norm.")] = None,
-    max_length: Annotated[int | None, Option(help="The longest sequence to send.")] = None,
+    max_norm: MaxNorm = None,
+    max_length: MaxLength = None,
     tol: Annotated[float | None, Option(help="The largest output error to accept.")] = None,
     max_queries: Annotated[int | None, Option(help="A limit on the queries.")] = None,
-    batch_size: Annotated[int | None, Option(help="The most sequences in one call.")] = None,
+    batch_size: BatchSize = None,
     transformer: Annotated[
         bool, Option("--transformer", help="The target is attention and then a ReLU network.")
     ] = False,
@@ -53,6 +56,11 @@ def recover(
 ) -> None:
     """Recover a layer from its outputs alone, and check it on fresh queries."""
     with reporting(as_json) as report:
+        report.on_interrupt = (
+            f"Run the same command again to resume from the answers in {checkpoint}."
+            if checkpoint
+            else "No answers were kept. Add --checkpoint FILE to make a run that can be resumed."
+        )
         if labels and (transformer or scalar):
             raise ValueError("--labels goes with neither --transformer nor --scalar")
         if output is not None:

@@ -1,5 +1,6 @@
-"""Whether two models agree, given how well each of them is known."""
+"""Whether a model agrees with another or with an oracle, given how well each of them is known."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from headwise.models.kinds import restored
 
 EXACT = 1e-9  # the tolerance between models that carry no uncertainty, as in `equivalent`
 PROMISE = 10  # a recovery is right to this many times its uncertainty
+LOOSEST = 0.1  # the output error past which no noise excuses a model
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,16 @@ def agreement(first: Stored, second: Stored, tol: float | None = None) -> Agreem
         and (a._output_gap(b) or 0) <= outputs
     )
     return Agreement(found, limits, bool(same))
+
+
+def output_tolerance(stored: Stored, tol: float | None, noise: float = 1) -> float:
+    """The largest output error at which a model agrees with an oracle of this relative noise.
+
+    Sharp heads magnify the noise, so only half of the oracle's digits must match. With the noise
+    left out, this is the most that any oracle would be allowed.
+    """
+    promised = PROMISE * _uncertainty(stored)[1]
+    return max(promised, EXACT, min(math.sqrt(noise), LOOSEST)) if tol is None else tol
 
 
 def _through_readout(stored: Stored, other: Stored) -> Model:
