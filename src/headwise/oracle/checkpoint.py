@@ -19,7 +19,7 @@ from headwise.oracle.packing import pack, unpack
 
 APPLICATION = int.from_bytes(b"hdws")
 VERSION = 1
-GRACE = 60  # seconds in which a new file holds too little to be worth waiting for the disk
+FLUSH = 60  # seconds between waits for the disk, and so the most work that a power cut loses
 SCHEMA = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL, checksum BLOB NOT NULL)",
     "CREATE TABLE batches (id INTEGER PRIMARY KEY, outputs INTEGER NOT NULL,"
@@ -40,7 +40,7 @@ class Checkpoint:
             raise TypeError(f"checkpoint must be a path, not {path!r}")
         self.path, self._wanted = Path(path), {"problem": problem, "dim": dim, "seed": seed}
         self.facts: dict[str, Any] = {}
-        self._logging, self._careful_from = False, np.inf
+        self._logging, self._flush_at = False, time.monotonic() + FLUSH
         self._batch = lru_cache(4)(self._read_batch)
 
     def __enter__(self) -> Self:
@@ -77,13 +77,15 @@ class Checkpoint:
     def add(self, keys: Array, answers: Array) -> None:
         row = answers.shape[1], keys.tobytes(), pack(answers)
         with self._reporting():
-            if self._careful_from <= time.monotonic():
-                self._db.execute("PRAGMA synchronous = NORMAL")
-                self._careful_from = np.inf
             if not self._logging:  # a write-ahead log needs no wait for the disk on each batch
                 self._db.execute("PRAGMA journal_mode = WAL")
                 self._logging = True
             self._db.execute("INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)", (*row, _sum(*row)))
+            if self._flush_at <= time.monotonic():
+                # Left alone, SQLite waits for the disk only when its log reaches 1,000 pages.
+                self._db.execute("PRAGMA synchronous = NORMAL")
+                self._db.execute("PRAGMA wal_checkpoint").fetchone()
+                self._flush_at = time.monotonic() + FLUSH
 
     def forget(self) -> None:
         """Drop every answer, and keep the problem and the seed."""
@@ -138,9 +140,8 @@ class Checkpoint:
             )
         self._load()
         run("COMMIT")
-        resumed = len(self._keys) > 0
-        run(f"PRAGMA synchronous = {'NORMAL' if resumed else 'OFF'}")
-        self._careful_from = np.inf if resumed else time.monotonic() + GRACE
+        # Until its first flush, a new file holds too little to be worth waiting for the disk.
+        run(f"PRAGMA synchronous = {'NORMAL' if len(self._keys) else 'OFF'}")
 
     def _load(self) -> None:
         if self._db.execute("PRAGMA quick_check").fetchone() != ("ok",):
