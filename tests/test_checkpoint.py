@@ -5,12 +5,13 @@ import signal
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from reference import Counted
+from harness import plain_attention, random_weights
+from reference import Counted, assert_promises, oracle
 from test_transformer import parts
 
 import headwise
@@ -20,7 +21,9 @@ from headwise import (
     CheckpointError,
     Fit,
     HeadwiseError,
+    Isolation,
     OracleError,
+    RecoveryError,
     Transformer,
     distance,
     recover,
@@ -30,6 +33,7 @@ from headwise import (
 
 HIDDEN = Attention.random(3, 2, rng=0)
 FEW = 32  # queries that confirm the oracle
+NO_EXTRAS = {"query_bias": np.zeros((4, 8)), "skip": np.zeros((8, 8)), "offset": np.zeros(8)}
 PROBLEMS = {
     "isolation": (recover, HIDDEN, {}),
     "interpolation": (recover, HIDDEN.oracle(60), {}),
@@ -72,7 +76,11 @@ def test_a_resumed_run_gives_the_uninterrupted_result(name, share, path):
     resumed = learn(after, 3, batch_size=20, checkpoint=path, **options)  # the seed is stored
     assert distance(resumed.model, whole.model) == 0
     assert (resumed.queries_by_stage, resumed.tokens) == (whole.queries_by_stage, whole.tokens)
-    assert whole.queries <= before.queries + after.queries <= whole.queries + FEW
+    checks = whole.queries_by_stage["check"]  # they are never replayed
+    assert checks <= after.queries
+    kept = min(before.queries, whole.queries - checks)
+    assert whole.queries <= before.queries + after.queries
+    assert after.queries <= whole.queries - kept + FEW + checks * (name == "transformer")
 
 
 def test_the_budget_and_batch_size_may_change_with_no_seed(path):
@@ -91,7 +99,7 @@ def test_a_noisy_oracle_replays_its_own_noise(path):
     noisy = Counted(lambda X: HIDDEN(X) + rng.normal(0, 1e-4, len(X)))
     first, again = (recover(noisy, 3, checkpoint=path) for _ in range(2))
     assert (distance(first.model, again.model), first.noise) == (0, again.noise)
-    assert noisy.queries <= first.queries + FEW
+    assert noisy.queries <= first.queries + FEW + again.queries - again.queries_by_stage["learn"]
 
 
 @pytest.mark.parametrize("start", [2, 15, 40])
@@ -181,6 +189,71 @@ def test_changes_that_ordinary_inputs_barely_show(size, change, rounding, path):
 def test_oracles_that_differ_in_the_fortieth_digit(path):
     half_run(path, HIDDEN.oracle(60), 300)
     assert_refused(path, "another oracle", HIDDEN.oracle(40))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_weak_head_that_has_changed_is_not_vouched_for(seed, path):
+    W, v = (rng := np.random.default_rng(seed)).normal(0, 0.35, (2, 4, 8, 8))
+    W[1] *= 1e-6
+    changed = W.copy()
+    changed[1] += rng.normal(0, 0.35e-6, (8, 8))
+    old, new = (oracle({"W": x, "v": v} | NO_EXTRAS) for x in (W, changed))
+    recover(lambda X: old(X).float(), 8, rng=0, checkpoint=path)
+    with suppress(CheckpointError):
+        result = recover(lambda X: new(X).float(), 8, checkpoint=path)
+        assert_promises(result, Attention(changed, v))
+
+
+@pytest.mark.parametrize("change", [0, 0.02])
+def test_a_stored_fit_does_not_vouch_for_a_change_within_the_noise(change, path):
+    W, v = random_weights(3, 2, rng := np.random.default_rng(0))
+
+    def noisy(v):
+        return lambda X: plain_attention(W, v, float)(X) + rng.normal(0, 1e-2, len(X))
+
+    first = recover(noisy(v), 3, rng=0, checkpoint=path)
+    again = recover(counted := Counted(noisy(v * (1 + change))), 3, checkpoint=path)
+    assert_promises(again, Attention(W, v * (1 + change)))
+    assert again.uncertainty.min() > change / 2
+    assert counted.queries > first.queries_by_stage["learn"] / 8
+
+
+def test_a_failure_on_stored_answers_names_the_file(path):
+    recover(HIDDEN, checkpoint=path, rng=0)
+    with pytest.raises(RecoveryError, match=r"(?s)max_length=16 .*run\.checkpoint"):
+        recover(lambda X: HIDDEN(X[:, -16:]), 3, checkpoint=path)
+
+
+@pytest.mark.parametrize(
+    ("coarse", "fine"),
+    [
+        (lambda X: HIDDEN(X).astype("f4"), HIDDEN),
+        (lambda X: HIDDEN(X).round(6), lambda X: HIDDEN(X).round(8)),
+        (HIDDEN.oracle(40), HIDDEN.oracle(60)),
+    ],
+    ids=["float32", "decimals", "long"],
+)
+def test_an_oracle_that_has_gained_digits_is_told_of_the_file(coarse, fine, path):
+    with pytest.raises(RecoveryError, match="tol"):
+        recover(coarse, 3, checkpoint=path, rng=0, tol=1e-50, method=Isolation())
+    assert_refused(path, "coarser answers", fine)
+
+
+def test_the_file_is_flushed_as_time_passes(path, monkeypatch):
+    """A flush moves the log into the main file, so a copy of that alone then has the answers."""
+    monkeypatch.setattr("headwise.oracle.checkpoint.FLUSH", 0)
+    copy, counted = path.with_name("copy"), Counted(HIDDEN)
+
+    def answer(X):
+        if counted.queries > 100:
+            shutil.copy(path, copy)
+            raise KeyboardInterrupt
+        return counted(X)
+
+    with pytest.raises(KeyboardInterrupt):
+        recover(answer, 3, checkpoint=path, rng=0)
+    with closing(sqlite3.connect(copy)) as db:
+        assert db.execute("SELECT sum(length(keys)) / 16 FROM batches").fetchone()[0] > 100
 
 
 def test_label_oracles_that_mostly_agree(path):

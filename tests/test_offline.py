@@ -72,6 +72,7 @@ def test_plan_then_solve(options, parts, learn):
     result = solve(lines(answer("plan", parts)))
     assert result["queries"] == planned["queries"] == sum(result["queries_by_stage"].values())
     assert result["queries_by_stage"]["learn"] == learn
+    assert result["checked_length"] == 8
     assert distance(load("model"), Attention(**parts)) < 1e-35
 
 

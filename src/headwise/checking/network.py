@@ -1,15 +1,21 @@
 """The check on a Transformer: short and long sequences, and sequences on each unit's kink."""
 
+from functools import partial
+
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, norm, relative, rms
+from headwise.arrays import EPSILON, Array, floats, norm, relative, rms
+from headwise.checking.long_sequences import LongSequences
+from headwise.checking.sampling import Sample
+from headwise.checking.ties import error_at_ties
 from headwise.checking.verdict import Verdict, verdict
 from headwise.models.layer import Layer
 from headwise.models.network import Network, on_kinks, token_size
 from headwise.oracle.access import Access
 from headwise.probing.findings import Findings
 
-LENGTHS = (1, 2, 3, 8, 30)
+LENGTHS = (1, 2, 3, 8)
+MEDIUM = 30  # one more length with as many queries, once the oracle is known to answer it
 PLAIN = 40  # queries at each length and scale
 ON_KINK = 4  # for each unit: two that were merged differ from their sum only near there
 
@@ -28,27 +34,45 @@ def check_network(
 
     `seen` gathers every check's answers, so that a retry cannot pass by missing a rare fault.
     """
-    d, size = access.dim, token_size(network.layer)
-    access.ledger.expect(2 * PLAIN * len(LENGTHS) + ON_KINK * len(network.w))
-    scales = np.repeat([1, size], PLAIN)[:, None, None]
-    groups = [
-        access.domain.project(scales * rng.standard_normal((len(scales), length, d)))
-        for length in sorted({access.domain.length(n) for n in LENGTHS})
-    ]
-    ends = size * rng.standard_normal((2, ON_KINK * len(network.w), 3, d))
-    groups.append(on_kinks(network, *access.domain.project(2 * ends) / 2))
+    d, size, domain = access.dim, token_size(network.layer), access.domain
+    access.ledger.expect(2 * PLAIN * (len(LENGTHS) + 1) + ON_KINK * len(network.w))
 
+    def plain(length: int) -> Array:
+        return domain.sample(2 * PLAIN, length, np.repeat([1, size], PLAIN)[:, None, None], rng)
+
+    def error_with(*groups: Array) -> float:
+        seen.extend((X, access.ask(X, extreme=True)[:, 0]) for X in groups)
+        return _error(network, seen)
+
+    def sample(X: Array, answers: Array) -> Sample:
+        return Sample(X, floats(answers), floats(answers) - network(X)[:, None])
+
+    lengths = sorted({domain.length(n) for n in LENGTHS})
+    groups = [plain(length) for length in lengths]
+    ends = size * rng.standard_normal((2, ON_KINK * len(network.w), 3, d))
+    error = error_with(*groups, on_kinks(network, *domain.project(2 * ends) / 2))
+    values = network.layer.projected(network.w[:, None]).heads
+    moved = [
+        norm(a.v.dense() - b.v.dense()) / b.v.norm for a, b in zip(values, odd.heads, strict=True)
+    ]
+    found = verdict(error, uncertainties + moved, findings.noise, lengths[-1], tol)
+    weighted = network.layer.projected(np.diag(network.w))  # each unit as the output feels it
+    if not found.objection:
+        found = found.with_error(error_at_ties(weighted, sample, access, uncertainties, rng), tol)
+    if not found.objection:
+        long = LongSequences(weighted, access, findings, found, rng)
+        found = long.check(partial(long.error_at, sample), tol)
+    if found.objection or found.length == lengths[-1]:
+        return found
+    return found.with_error(error_with(plain(min(MEDIUM, found.length))), tol)
+
+
+def _error(network: Network, seen: list[tuple[Array, Array]]) -> float:
     missed, sizes = [], []
-    seen += [(X, access.ask(X, extreme=True)[:, 0]) for X in groups]
     for X, answers in seen:
         # Sizes differ within a group, and each sequence counts alike.
         weights = 1 / np.abs(X).max(axis=(1, 2))
         missed.append(rms(weights * (answers - network(X))))
         sizes.append(rms(weights * answers))
     # On the kinks of a small network the answers are zero, so they are no measure of size.
-    error = max(EPSILON, *map(relative, missed, np.maximum(sizes, np.median(sizes))))
-    values = network.layer.projected(network.w[:, None]).heads
-    moved = [
-        norm(a.v.dense() - b.v.dense()) / b.v.norm for a, b in zip(values, odd.heads, strict=True)
-    ]
-    return verdict(error, uncertainties + moved, findings.noise, tol)
+    return max(EPSILON, *map(relative, missed, np.maximum(sizes, np.median(sizes))))

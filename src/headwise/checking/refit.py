@@ -5,21 +5,24 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, relative
-from headwise.checking.verdict import LENGTHS, NOISE_SLACK, Verdict, verdict, widened
+from headwise.checking.verdict import LENGTHS, NOISE_SLACK, UNKNOWN, Verdict, verdict, widened
 from headwise.least_squares.covariance import Fitted, with_uncertainty
 from headwise.least_squares.descent import converged
 from headwise.least_squares.samples import Samples
 from headwise.least_squares.size import FINISHING, queries_for
 from headwise.models.canonical import has_twins, separation
 from headwise.models.layer import Layer, Matrix
-from headwise.models.response import rounding_gain, saturated, softened
+from headwise.models.response import rounding_gain, saturated, soft_inputs, softened
 from headwise.oracle.access import Access
 from headwise.oracle.calls import not_finite
+from headwise.oracle.domain import Domain
 from headwise.probing.findings import Findings
 
 FRESH = 128  # queries at each length, where no others can be aimed
 ORDINARY = 2  # far from a scale of one, heads can look alike that ordinary tokens tell apart
 SATURATED = 0.8  # a head that is hard on this share of the sequences is barely tested by them
+SPREADS = (0.5, 2, 8)  # of scores, from nearly uniform attention to nearly hard
+RENEWED = 8  # a fit on an eighth of the answers sees a change of ten uncertainties at 7 sigma
 TWINS_SLACK = 2  # twins in a false minimum miss by little more than the noise
 
 
@@ -33,7 +36,9 @@ def check_by_fit(
 ) -> Verdict:
     """`fitted` is the fit that gave the layer. If there is none, one is made on new answers."""
     samples = Samples(access, findings, rng)
-    if fitted:
+    if fitted and access.replay.stale:
+        fit, uncertainties = _renewed(layer, samples, access.ledger.by_stage["learn"], rng)
+    elif fitted:
         fit, uncertainties = fitted.layer, fitted.standard_errors(layer)
     else:
         fit, uncertainties = _refit(layer.rounded, samples, rng)
@@ -44,6 +49,8 @@ def check_by_fit(
         X = access.domain.sample(FRESH, lengths[0], 1, rng)
         finite = ~not_finite(answers := access.ask_unchecked(X))
         groups.append((X[finite], answers[finite]))
+    if layer.dim == 1:  # heads differ in sharpness alone, so a merger shows only where it is soft
+        groups += [(X, access.ask(X, extreme=True)) for X in _soft(fit, access.domain, rng)]
     errors = [relative(norm(answers - layer.rounded(X)), norm(answers)) for X, answers in groups]
     # Noise can swamp the answers to these small tokens, so they judge the heads and not `error`.
     for head in fit.heads:
@@ -57,13 +64,37 @@ def check_by_fit(
     uncertainties = widened(
         uncertainties, max(misfits), TWINS_SLACK if has_twins(fit) else NOISE_SLACK
     )
-    return verdict(float(np.max([EPSILON, *errors])), uncertainties, findings.noise, tol)
+    error = float(np.max([EPSILON, *errors]))
+    return verdict(error, uncertainties, findings.noise, lengths[-1], tol)
 
 
-def _refit(layer: Layer, samples: Samples, rng: np.random.Generator) -> tuple[Layer, Array]:
+def _soft(layer: Layer, domain: Domain, rng: np.random.Generator) -> list[Array]:
+    return [
+        domain.project(soft_inputs(head, FRESH // 4, 3, spread, rng, domain.largest_scale))
+        for head in layer.heads
+        for spread in SPREADS
+    ]
+
+
+def _renewed(
+    layer: Layer, samples: Samples, learned_from: int, rng: np.random.Generator
+) -> tuple[Layer, Array]:
+    """Refit a model whose own fit rests on stored answers, which may be an older layer's."""
+    count = learned_from // RENEWED
+    while True:
+        fit, uncertainties = _refit(layer, samples, rng, count)
+        if np.all(uncertainties <= UNKNOWN) or count >= learned_from:
+            return fit, uncertainties
+        count = 2 * count + 1
+
+
+def _refit(
+    layer: Layer, samples: Samples, rng: np.random.Generator, least: int = 0
+) -> tuple[Layer, Array]:
     """Refit from a model. Give the fit, and the larger of its standard errors and its distances."""
     dense = tuple(replace(head, W=Matrix(head.W.dense())) for head in layer.heads)
-    data = samples.reweighted(layer, samples.at_least(queries_for(layer, len(dense), FINISHING)))
+    count = max(least, queries_for(layer, len(dense), FINISHING))
+    data = samples.reweighted(layer, samples.at_least(count))
     fit = with_uncertainty(converged(replace(layer, heads=dense), data), data, rng)
     uncertainties = [
         max(

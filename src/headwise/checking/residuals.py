@@ -1,19 +1,16 @@
 """The check that estimates each head's uncertainty from the residuals on fresh queries."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, floats, norm, relative
+from headwise.arrays import EPSILON, Array, norm, relative
 from headwise.checking.aiming import AIMED_QUERIES
-from headwise.checking.uncertainty import FollowUp, Sample, uncertainty
+from headwise.checking.sampling import Sample, sampler
+from headwise.checking.uncertainty import FollowUp, uncertainty
 from headwise.checking.verdict import LENGTHS, Verdict, verdict
 from headwise.least_squares.covariance import Fitted
 from headwise.models.layer import Layer
-from headwise.models.precise import PreciseOracle
 from headwise.models.response import soft_inputs
 from headwise.oracle.access import Access
-from headwise.precision import working
 from headwise.probing.findings import LARGE, Findings
 
 PLAIN = 8  # queries at each length and scale
@@ -44,31 +41,13 @@ def check_by_residuals(
     samples = []
     for parts in zip(*groups, strict=True):  # one batch for each length
         ordinary = ask(parts[0])
-        access.replay.spot_check_next("check")  # a replayed check is worth only what these confirm
+        access.replay.spot_check_next("check")  # these show a change that the probe does not
         answers = np.concatenate([ordinary, ask(np.concatenate(parts[1:]), extreme=True)])
         samples.append(sample(np.concatenate(parts), answers))
     labels = np.repeat(np.arange(len(groups)), [len(group[0]) for group in groups])
     follow_up = FollowUp(domain, lambda X: sample(X, ask(X, extreme=True)))
     fitted = fit.standard_errors(layer) if fit else None
     return judge(layer, samples, labels, findings, tol, follow_up, rng, fitted)
-
-
-def sampler(layer: Layer) -> Callable[[Array, Array], Sample]:
-    """A function that compares answers with the model's.
-
-    Residuals are small, so floats hold them well enough.
-    """
-    digits = layer.digits
-    if digits is None:
-        return lambda X, answers: Sample(X, floats(answers), floats(answers) - layer(X))
-    precise = PreciseOracle(layer, digits, scalar=False)
-
-    def sample(X: Array, answers: Array) -> Sample:
-        predicted = precise.balls(X)
-        with working(digits):
-            return Sample(X, floats(answers), floats(answers - predicted))
-
-    return sample
 
 
 def judge(
@@ -93,4 +72,5 @@ def judge(
 
     error = float(np.max([*map(group_error, np.unique(labels)), min(EPSILON, findings.noise)]))
     uncertainties = uncertainty(layer, samples, findings, follow_up, rng, fitted)
-    return verdict(error, uncertainties, findings.noise, tol)
+    longest = max(sample.X.shape[1] for sample in samples)
+    return verdict(error, uncertainties, findings.noise, longest, tol)

@@ -11,6 +11,7 @@ import numpy as np
 from headwise.arrays import EPSILON, Array, dots, lengths, norm, norms, relative, unit
 from headwise.checking.aiming import AIMS, Aimer
 from headwise.checking.cancellation import cancellation
+from headwise.checking.sampling import Sample
 from headwise.models.canonical import separation
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.response import rounding_gain, score_derivatives
@@ -20,12 +21,6 @@ from headwise.probing.findings import Findings
 FARTHEST = 1e12  # past this radius a float64 token cannot be put on a boundary
 PARTED = 1e-4  # for heads this far apart, float64 can work out what cancels
 SAFETY = 2  # for estimates from so few queries
-
-
-class Sample(NamedTuple):
-    X: Array
-    answers: Array
-    residual: Array
 
 
 class FollowUp(NamedTuple):

@@ -7,18 +7,26 @@ import numpy as np
 from headwise.arrays import Array
 
 LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
+CHECK_LENGTH = 256  # the longest sequence to try, unless the user says otherwise
 NOISE_SLACK = 10  # the probe's figure for the noise is rough, and is taken on softer scores
 UNKNOWN = 0.05  # past this, ten times a head's uncertainty is no useful bound on its error
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The fields are those of `Recovery`, and `objection` says why the model fails, if it does."""
+    """What `Recovery` reports of a check. `objection` says why the model fails, if it does."""
 
     error: float
     uncertainty: Array
     noise: float
+    length: int  # of the longest sequence that was checked
     objection: str | None
+    final: bool = False  # whether the objection would hold against any other model too
+
+    def with_error(self, error: float, tol: float | None) -> "Verdict":
+        """The verdict once another group of queries has given this error."""
+        worst = float(np.max([self.error, error]))
+        return verdict(worst, self.uncertainty, self.noise, self.length, tol)
 
 
 def widened(uncertainties: Array, misfit: float, slack: float = NOISE_SLACK) -> Array:
@@ -26,8 +34,14 @@ def widened(uncertainties: Array, misfit: float, slack: float = NOISE_SLACK) -> 
     return uncertainties * max(1, misfit / slack)
 
 
-def verdict(error: float, uncertainties: Array, noise: float, tol: float | None) -> Verdict:
-    limit = min(noise ** (1 / 3), 0.1) if tol is None else tol
+def error_limit(noise: float, tol: float | None) -> float:
+    return float(min(noise ** (1 / 3), 0.1)) if tol is None else tol
+
+
+def verdict(
+    error: float, uncertainties: Array, noise: float, length: int, tol: float | None
+) -> Verdict:
+    limit = error_limit(noise, tol)
     objection = None
     if not error <= limit:
         objection = f"the model's outputs are off by {error:.1e}, and tol is {limit:.1e}"
@@ -36,4 +50,4 @@ def verdict(error: float, uncertainties: Array, noise: float, tol: float | None)
         objection = (
             f"the answers do not confirm head {h}: its uncertainty is {uncertainties[h]:.1e}"
         )
-    return Verdict(error, uncertainties, noise, objection)
+    return Verdict(error, uncertainties, noise, length, objection)

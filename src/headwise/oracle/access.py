@@ -48,6 +48,10 @@ class Access:
         """The same answers, on a part of the domain."""
         return replace(self, domain=domain)
 
+    def up_to(self, length: int) -> Self:
+        """The same answers, on sequences no longer than this."""
+        return self.within(replace(self.domain, max_length=self.domain.length(length)))
+
     def ask(self, X: Array, *, extreme: bool = False) -> Array:
         """The answers to X as floats, all finite.
 

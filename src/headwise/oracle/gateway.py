@@ -1,16 +1,15 @@
 """The one way to the oracle. It splits queries into batches, and has them counted and stored."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from headwise.arguments import dimension, largest_norm, optional_whole
 from headwise.arrays import Array
 from headwise.errors import OracleError, RecoveryError
 from headwise.oracle import jobs, spot_checks
 from headwise.oracle.access import Access, JobAnswers
-from headwise.oracle.calls import Caller, Oracle
+from headwise.oracle.calls import Caller, Oracle, joined
 from headwise.oracle.checkpoint import Checkpoint
 from headwise.oracle.domain import Domain
 from headwise.oracle.ledger import Ledger
@@ -61,6 +60,13 @@ class Gateway:
         )
 
     @property
+    def uncounted_access(self) -> Access:
+        """Fresh answers that confirm a checkpoint. Only the budget counts them."""
+        ledger = Ledger()
+        replay = Replay(ledger, self.caller.labels)
+        return replace(self.access, answers=self._uncounted, ledger=ledger, replay=replay)
+
+    @property
     def readout(self) -> Array | None:
         """The vector that the output is read along, once the oracle has answered."""
         seed = self.caller.readout_seed
@@ -73,16 +79,19 @@ class Gateway:
         """Confirm that the checkpoint is this oracle's, and from now on replay it and add to it."""
 
         def ask(X: Array) -> Array:
-            self.ledger.require_budget(len(X))
-            self.ledger.uncounted += len(X)
             if not self.domain.contains(X):
                 raise RecoveryError(
                     f"{store.path} was made with a larger `max_norm` or `max_length`, or none."
                 )
-            return np.concatenate(list(self._calls(self._split(X))))
+            return self._uncounted(X)
 
-        spot_checks.confirm(store, ask)
+        self._replay.exact = spot_checks.confirm(store, ask)
         self._replay.store = store
+
+    def _uncounted(self, X: Array) -> Array:
+        self.ledger.require_budget(len(X))
+        self.ledger.uncounted += len(X)
+        return joined(list(self._calls(self._split(X))))
 
     def _chunk(self, length: int) -> int:
         """A batch or more for every worker."""

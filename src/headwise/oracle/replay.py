@@ -14,12 +14,22 @@ Fresh = Callable[[Array], Iterator[Array]]  # the oracle's own answers, counted,
 
 
 class Replay:
-    """Until it has a `store`, every answer is fresh and nothing is kept."""
+    """Until it has a `store`, every answer is fresh and nothing is kept.
+
+    The check's answers are always fresh, since stored ones may be those of an older layer.
+    """
 
     def __init__(self, ledger: Ledger, labels: bool) -> None:
         self.store: Checkpoint | None = None
+        self.exact = True  # whether the oracle repeated the store's spot checks bit for bit
+        self.stages: set[str] = set()  # those that have been given stored answers
         self._ledger, self._rows = ledger, spot_checks.LABEL_ROWS if labels else spot_checks.ROWS
         self._spot_check: str | None = "first"
+
+    @property
+    def stale(self) -> bool:
+        """Whether a learner has been given answers from an earlier run."""
+        return bool(self.stages - {"probe"})
 
     def spot_check_next(self, name: str) -> None:
         """Keep some of the next queries whole, so that a resumed run can ask them again."""
@@ -42,8 +52,11 @@ class Replay:
         return answers
 
     def _recalled(self, store: Checkpoint, X: Array, fresh: Fresh) -> Array:
+        if self._ledger.stage == "check":
+            return joined(list(fresh(X)))
         keys, missing = keys_of(X), np.arange(len(X))
         if found := list(store.recall(keys)):
+            self.stages.add(self._ledger.stage)
             replayed = np.concatenate([rows for rows, _ in found])
             missing = np.setdiff1d(missing, replayed)
             self._ledger.uncounted -= len(self._ledger.count(X[replayed]))

@@ -25,8 +25,8 @@ def keep(store: Checkpoint, name: str, X: Array, answers: Array) -> None:
         store.note(PREFIX + name, kept)
 
 
-def confirm(store: Checkpoint, ask: Callable[[Array], Array]) -> None:
-    """Raise if the answers are another oracle's."""
+def confirm(store: Checkpoint, ask: Callable[[Array], Array]) -> bool:
+    """Raise if the answers are another oracle's. Say whether they are the same to the last bit."""
     noise, exact = store.facts.get("noise"), []
     for kept in [x for name, x in store.facts.items() if name.startswith(PREFIX)]:
         gaps, size = _gaps(store, kept, ask)
@@ -40,6 +40,7 @@ def confirm(store: Checkpoint, ask: Callable[[Array], Array]) -> None:
             raise _another(store, f"this one's answers differ by {gap:.1e}, past the noise")
     if noise is None and not (exact and all(exact)):
         store.forget()  # it stopped in the probe, before it could tell noise from a change
+    return all(exact)
 
 
 def _gaps(

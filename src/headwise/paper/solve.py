@@ -6,7 +6,8 @@ import numpy as np
 
 from headwise.arguments import Claims
 from headwise.arrays import Array, floats, norm
-from headwise.checking.residuals import judge, sampler
+from headwise.checking.residuals import judge
+from headwise.checking.sampling import sampler
 from headwise.errors import FormatError, RecoveryError, Setback
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.interpolation.solving import solve
@@ -76,6 +77,7 @@ def solve_plan(plan: Plan, written: list[Decimal], tol: float | None) -> Recover
         noise=noise,
         uncertainty=verdict.uncertainty,
         method=Interpolation(digits, schedule.direct),
+        checked_length=verdict.length,
     )
     if verdict.objection:
         raise RecoveryError(f"The model does not pass: {verdict.objection}. {ADVICE}", result)

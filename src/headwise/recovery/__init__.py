@@ -4,6 +4,7 @@ import os
 from concurrent.futures import Executor
 
 from headwise.arguments import Seed
+from headwise.checking.verdict import CHECK_LENGTH
 from headwise.learners.protocol import Learner
 from headwise.models.attention import Attention, unwrap
 from headwise.oracle.calls import Oracle
@@ -22,6 +23,7 @@ def recover(
     rank: int | None = None,
     max_norm: float | None = None,
     max_length: int | None = None,
+    check_length: int = CHECK_LENGTH,
     tol: float | None = None,
     method: Learner | None = None,
     max_queries: int | None = None,
@@ -41,6 +43,8 @@ def recover(
             None is needed. A layer that contradicts one is refused.
         max_norm: a limit on each token's norm.
         max_length: the longest sequence to send, at least 3.
+        check_length: the longest sequence that the check tries, within `max_length`. An oracle
+            that raises on long sequences lowers the result's `checked_length`.
         tol: the largest `.error` to accept. None: the cube root of the noise, at most 0.1.
         method: a built-in method, or any object whose `learn(problem)` takes a `Problem` and
             returns an `Attention`. None tries the built-in ones that suit the oracle, in turn.
@@ -50,6 +54,7 @@ def recover(
         progress: None for a bar on a terminal only, False, True, or a callback.
         checkpoint: a file that keeps every answer, so that the same call carries on after a stop.
         executor: a `concurrent.futures.Executor` or a Dask client, to spread the work over.
+            Threads share one oracle, and so do the threads of one Dask worker.
 
     Raises:
         OracleError: the oracle breaks the convention.
@@ -72,6 +77,7 @@ def recover_transformer(
     rank: int | None = None,
     max_norm: float | None = None,
     max_length: int | None = None,
+    check_length: int = CHECK_LENGTH,
     tol: float | None = None,
     method: Learner | None = None,
     max_queries: int | None = None,
@@ -99,6 +105,7 @@ def recover_from_labels(
     rank: int | None = None,
     max_norm: float | None = None,
     max_length: int | None = None,
+    check_length: int = CHECK_LENGTH,
     tol: float | None = None,
     method: Learner | None = None,
     max_queries: int | None = None,
@@ -123,6 +130,7 @@ def verify(
     *,
     max_norm: float | None = None,
     max_length: int | None = None,
+    check_length: int = CHECK_LENGTH,
     tol: float | None = None,
     max_queries: int | None = None,
     batch_size: int | None = None,

@@ -51,14 +51,16 @@ def _attempts(
             ledger.stage = "learn"
             model = _valid(method.learn(problem), problem, kind, failed.method)._canonical()
             ledger.stage = "check"
-            result, objection = _checked(model, problem, check)
+            result, verdict = _checked(model, problem, check)
         except Setback as setback:
             failed.setbacks.append(str(setback))
             failed.whole_runs += isinstance(setback, LateSetback)
         else:
-            if not objection:
+            if not verdict.objection:
                 return result
-            failed.rejected.append((result, objection))
+            if verdict.final:
+                raise rejection(result, verdict)
+            failed.rejected.append((result, verdict.objection))
             failed.whole_runs += 1
         failed.advice = problem.advice
         problem.attempt += 1
@@ -81,15 +83,19 @@ def _valid(returned: object, problem: Problem, kind: type[Model], name: str) -> 
     return returned
 
 
-def _checked(model: Model, problem: Problem, check: Check) -> tuple[Recovery, str | None]:
+def _checked(model: Model, problem: Problem, check: Check) -> tuple[Recovery, Verdict]:
     ledger = problem.access.ledger
     try:
         verdict = check(model, problem)
     except BudgetExceeded as error:  # the queries that learnt the model should not be lost
-        unchecked = Verdict(np.inf, np.full(model.heads, np.inf), problem.noise, str(error))
+        unchecked = Verdict(np.inf, np.full(model.heads, np.inf), problem.noise, 0, str(error))
         error.partial = result_of(model, unchecked, ledger, problem.method)
         raise
-    return result_of(model, verdict, ledger, problem.method), verdict.objection
+    return result_of(model, verdict, ledger, problem.method), verdict
+
+
+def rejection(result: Recovery, verdict: Verdict) -> RecoveryError:
+    return RecoveryError(f"The model does not pass: {verdict.objection}.", result)
 
 
 def result_of(model: Model, verdict: Verdict, ledger: Ledger, method: object) -> Recovery:
@@ -104,6 +110,7 @@ def result_of(model: Model, verdict: Verdict, ledger: Ledger, method: object) ->
         noise=verdict.noise,
         uncertainty=verdict.uncertainty,
         method=method,
+        checked_length=verdict.length,
     )
 
 

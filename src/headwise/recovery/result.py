@@ -7,6 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from headwise.arrays import Array, norm
+from headwise.checking.verdict import LENGTHS
 from headwise.extras import require
 from headwise.models.base import Model, attention_of
 from headwise.models.files import Stored
@@ -40,6 +41,8 @@ class Recovery:
     """(H,): each head's estimated relative parameter error."""
     method: object
     """The method that ran, or None from `verify`."""
+    checked_length: int = LENGTHS[-1]
+    """The longest sequence on which the model was checked. Nothing is known of longer ones."""
 
     def __repr__(self) -> str:
         return "\n".join([*self._summary(), text_table(HEADER, self._rows())])
@@ -62,7 +65,8 @@ class Recovery:
         heads = f"{self.model.heads} head{'s' * (self.model.heads != 1)}"
         return [
             f"{verb} {heads}{parts} in {self.queries:,} queries ({stages}).",
-            f"Output error on fresh queries {self.error:.1e}; oracle's noise {self.noise:.1e}.",
+            f"Output error on fresh queries {self.error:.1e}; oracle's noise {self.noise:.1e}. "
+            f"Checked up to {self.checked_length:,} tokens.",
         ]
 
     def _rows(self) -> Rows:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headwise.arguments import Claims, Seed, run_seed, tolerance
+from headwise.arguments import Claims, Seed, run_seed, tolerance, whole
+from headwise.checking.verdict import CHECK_LENGTH
+from headwise.errors import BudgetExceeded, RecoveryError
 from headwise.learners.protocol import Learner, Outline
 from headwise.oracle.calls import Oracle
 from headwise.oracle.checkpoint import Checkpoint
-from headwise.oracle.gateway import Gateway
+from headwise.oracle.gateway import SHORTEST_LIMIT, Gateway
 from headwise.oracle.workers import Workers
 from headwise.progress import Reporter, reporter
 from headwise.recovery.methods import able, methods_for
@@ -25,6 +27,7 @@ class Run:
     tol: float | None
     methods: Sequence[Learner]
     rng: np.random.Generator
+    check_length: int
 
 
 @contextmanager
@@ -35,6 +38,7 @@ def started(
     *,
     max_norm: float | None = None,
     max_length: int | None = None,
+    check_length: int = CHECK_LENGTH,
     tol: float | None = None,
     max_queries: int | None = None,
     batch_size: int | None = None,
@@ -52,6 +56,7 @@ def started(
     """
     claims, seed, labels = Claims(**claimed), run_seed(rng), task == "labels"
     tol, methods = None if tol is None else tolerance(tol), methods_for(method, labels)
+    check_length = whole("check_length", check_length, SHORTEST_LIMIT)
     with ExitStack() as stack:
         gateway = Gateway(
             oracle,
@@ -74,4 +79,12 @@ def started(
             store = stack.enter_context(Checkpoint(checkpoint, task, dim, seed))
             gateway.resume(store)
             seed = store.seed
-        yield Run(gateway, claims, tol, methods, np.random.default_rng(seed))
+        try:
+            yield Run(gateway, claims, tol, methods, np.random.default_rng(seed), check_length)
+        except RecoveryError as error:
+            if gateway.access.replay.stages and not isinstance(error, BudgetExceeded):
+                error.args = (
+                    f"{error}\nThis run used stored answers from the checkpoint {checkpoint}. "
+                    "If the oracle has changed since, even in its precision, name another file.",
+                )
+            raise

@@ -1,5 +1,7 @@
 """What each entry point does: the view, the probe and the check that it gives the driver."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -9,8 +11,8 @@ from headwise.arrays import Array
 from headwise.checking import check_attention
 from headwise.checking.labels import check_labels
 from headwise.checking.network import check_network
-from headwise.checking.verdict import Verdict
-from headwise.errors import OracleError, RecoveryError, Setback
+from headwise.checking.verdict import LENGTHS, Verdict
+from headwise.errors import CheckpointError, OracleError, RecoveryError, Setback
 from headwise.learners.labels import FitFromLabels
 from headwise.learners.protocol import Problem
 from headwise.learners.units import Units
@@ -25,13 +27,15 @@ from headwise.probing import probe
 from headwise.probing.findings import Findings
 from headwise.probing.labels import probe_labels
 from headwise.probing.transformer import require_homogeneous
-from headwise.recovery.driver import learn_and_check, result_of
+from headwise.recovery.driver import learn_and_check, rejection, result_of
 from headwise.recovery.result import Recovery
 from headwise.recovery.run import Run
 
+GAINED = 8  # two probes of one oracle differ by less in their noise, and a decimal digit by more
+
 
 def find_attention(run: Run) -> Recovery:
-    return _heads(run, _probed(run, run.gateway.access))
+    return _heads(run, _probed(run))
 
 
 def find_transformer(run: Run) -> Recovery:
@@ -39,7 +43,9 @@ def find_transformer(run: Run) -> Recovery:
     require_homogeneous(whole := run.gateway.access, run.rng)
     try:
         # The units lose some of the heads' accuracy, so the last digits are not worth their cost.
-        heads = _heads(run, of_odd := replace(_probed(run, odd_part(whole)), accuracy=NOISY))
+        of_odd = replace(_probed(run, odd_part), accuracy=NOISY)
+        # Long sequences are left for the check of the whole network.
+        heads = _heads(replace(run, check_length=min(run.check_length, LENGTHS[-1])), of_odd)
     except RecoveryError as error:
         error.partial = None  # it is a model of the odd part, and no Transformer
         error.args = (f"Learning the heads from T(X) − T(−X) failed. {error}",)
@@ -49,9 +55,9 @@ def find_transformer(run: Run) -> Recovery:
     odd, seen = unwrap(heads.model).rounded, list[tuple[Array, Array]]()
 
     def check(model: Model, _: Problem) -> Verdict:
-        network = unwrap_network(model)
+        network, limited = unwrap_network(model), access.up_to(run.check_length)
         return check_network(
-            network, odd, access, findings, run.tol, heads.uncertainty, seen, run.rng
+            network, odd, limited, findings, run.tol, heads.uncertainty, seen, run.rng
         )
 
     units = Units(odd, Noise(findings.noise, max(heads.error / 3, findings.noise)), heads.method)
@@ -66,7 +72,7 @@ def find_from_labels(run: Run) -> Recovery:
     def check(model: Model, problem: Problem) -> Verdict:
         layer = unwrap(model)
         errors = problem.fit.standard_errors(layer) if problem.fit else np.full(model.heads, np.inf)
-        return check_labels(layer, access, found, run.tol, errors, run.rng)
+        return check_labels(layer, access.up_to(run.check_length), found, run.tol, errors, run.rng)
 
     findings = Findings.of_scalar(found.scale, found.noise, FLOAT_DIGITS)
     problem = Problem(access, findings, run.claims, run.rng)
@@ -77,7 +83,7 @@ TASKS = {"attention": find_attention, "transformer": find_transformer, "labels":
 
 
 def verify_attention(run: Run, model: Attention) -> Recovery:
-    problem, model = _probed(run, run.gateway.access), model._canonical()
+    problem, model = _probed(run), model._canonical()
     if problem.outputs != (outputs := unwrap(model).outputs):
         raise OracleError(f"The oracle has {problem.outputs} outputs, and the model {outputs}.")
     run.gateway.ledger.stage = "check"
@@ -87,18 +93,29 @@ def verify_attention(run: Run, model: Attention) -> Recovery:
         raise RecoveryError(f"The check could not be run: {setback}.") from None
     result = result_of(model, verdict, run.gateway.ledger, None)
     if verdict.objection:
-        raise RecoveryError(f"The model does not pass: {verdict.objection}.", result)
+        raise rejection(result, verdict)
     return result
 
 
-def _probed(run: Run, access: Access) -> Problem:
-    return Problem(*probe(access, run.rng), run.claims, run.rng)
+def _probed(run: Run, view: Callable[[Access], Access] = lambda access: access) -> Problem:
+    same_rng = deepcopy(run.rng)
+    access, found = probe(view(run.gateway.access), run.rng)
+    # An oracle that has gained digits agrees with a checkpoint within the old noise.
+    if (replay := access.replay).store and replay.stages and not replay.exact:
+        now = probe(view(run.gateway.uncounted_access), same_rng)[1]
+        comparable = now.scale == found.scale or GAINED * now.floor < found.floor
+        if comparable and GAINED * now.noise < found.noise:
+            raise CheckpointError(
+                f"The checkpoint {replay.store.path} holds coarser answers than the oracle now "
+                f"gives: their noise is {found.noise:.1e}, and its own is {now.noise:.1e}. "
+                "Name another file."
+            )
+    return Problem(access, found, run.claims, run.rng)
 
 
 def _check(run: Run, model: Model, problem: Problem) -> Verdict:
-    return check_attention(
-        unwrap(model), problem.access, problem.findings, run.tol, run.rng, problem.fit
-    )
+    access = problem.access.up_to(run.check_length)
+    return check_attention(unwrap(model), access, problem.findings, run.tol, run.rng, problem.fit)
 
 
 def _heads(run: Run, problem: Problem) -> Recovery:
