@@ -28,8 +28,8 @@ LASTS = (1,) * 6 + (8, 64, 1, 8) * 5
 
 
 ADVICE = (
-    "The oracle may not be softmax attention, may limit its inputs, or may have heads whose "
-    "keys are parallel or too alike for its precision. More digits help with the last two."
+    "It needs softmax attention that takes very large tokens, and heads that its precision "
+    "can tell apart."
 )
 
 
@@ -62,8 +62,8 @@ class _Isolator:
             raise Setback("it needs tokens of dimension 2 or more")
         if findings.precision > COARSEST:
             raise Setback(
-                f"the oracle's noise is {findings.precision:.1e} of its output, and it needs "
-                f"{COARSEST:.0e} or less: compute in float32 or float64, with dropout off"
+                f"the oracle's noise, or what passes for it, is {findings.precision:.1e} of its "
+                f"output, and it needs {COARSEST:.0e} or less, as float32 and float64 give"
             )
         size, self._mixed = max(findings.large_scale, LARGE), False
         answers = self.access.ask(size * np.eye(problem.dim)[:, None], extreme=True)

@@ -45,5 +45,5 @@ def _anchor(normals: Array, axis: Array, rng: np.random.Generator) -> Array:
         if (u := deepest(pattern[:, None] * normals)) is not None
     ]
     if not options:
-        raise Setback("a head's key is parallel to another's, or to its own value")
+        raise Setback("no token leaves one head undecided and the others decided")
     return min(options, key=lambda option: option[0])[1]

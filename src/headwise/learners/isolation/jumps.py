@@ -58,5 +58,5 @@ def find_jumps(g: Pairs, radius: float, rng: np.random.Generator) -> Jumps:
 
     jumps = Jumps(circle.plane, np.sort(starts + width), radius)
     if np.any(jumps.gaps() < CLEARANCE / g.sharpness):
-        raise Setback("some heads are too alike, or too weak, to be told apart")
+        raise Setback("some jumps in the answers are too close or too faint to be told apart")
     return jumps

@@ -54,7 +54,7 @@ def rough_keys(g: Pairs, jumps: Jumps) -> Array:
     start = score(weight(every, radius, 0))
     shift = (start - score(weight(every, radius, 0, copies=2))) / np.log(2)
     if np.any(np.abs(np.abs(shift) - 1) > 0.2):
-        raise Setback("a jump in the answers is not one head's softmax; keys may be parallel")
+        raise Setback("a jump in the answers is not one head's softmax")
 
     def key(h: int) -> Array:
         u, behind = radius[h] * centre[h], radius[h] * back[h]

@@ -75,7 +75,7 @@ def _factored(value: Array, noise: float, likely: int) -> Matrix:
 def _centre(normals: Array, on: Array) -> Array:
     centre = deepest(normals * np.where(on, 1, -1)[:, None])
     if centre is None:
-        raise Setback("some heads are too alike to be told apart")
+        raise Setback("the jumps in the answers cannot be told apart")
     return centre
 
 
