@@ -8,11 +8,12 @@ from headwise.arrays import EPSILON, floats, norm, relative, rms
 from headwise.oracle.access import Access
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, digits_held
 from headwise.probing import diagnose, measure
+from headwise.probing.causes import Subject
 from headwise.probing.clipping import clipping_limit
+from headwise.probing.diagnose import BEYOND_NOISE
 from headwise.probing.digits import digit_queries, right_digits
 from headwise.probing.findings import LARGE, Findings, noise_at
 
-BEYOND_NOISE = 100  # noise seen at a few points can be well below its typical size
 DWARFED = 100  # answers that vary by fewer rounding steps than this say nothing about the oracle
 
 
@@ -33,7 +34,8 @@ def probe(access: Access, rng: np.random.Generator) -> tuple[Access, Findings]:
     )
     mixing = measure.row_mixing(access, X, answers, rng)
     if mixing > diagnose.GROSS * variation + 4 * jitter:
-        raise diagnose.rows_mix(mixing, variation)
+        subject = Subject(access, 1.0, variation, jitter, 4 * jitter + mixing / BEYOND_NOISE, rng)
+        raise diagnose.rows_mix(subject, relative(mixing, variation))
 
     floor = measure.nonlinearity(access, 1.0, rng)[0]
     scale = measure.soft_scale(access, X[:4], offset, floor)
@@ -50,13 +52,14 @@ def probe(access: Access, rng: np.random.Generator) -> tuple[Access, Findings]:
     if defect > 1e4 * EPSILON:
         rough = measure.roughness(access, X[:4], defect, rng)
         limit = max(min(BEYOND_NOISE * rough, max(diagnose.GROSS * size, 5 * rough)), 4 * grain)
+        least = 1e4 * EPSILON * size
+        subject = Subject(access, scale, size, max(rough, least), max(limit, least), rng)
         if relative(mixing, variation) > relative(limit, size):
-            raise diagnose.rows_mix(mixing, variation)
-        limit = max(limit, 1e4 * EPSILON * size)
-        if floor > limit:
-            raise diagnose.not_linear(access, scale, floor, size, rng)
-        if reordered > limit:
-            raise diagnose.minds_order(access, X, reordered, size, limit)
+            raise diagnose.rows_mix(subject, relative(mixing, variation))
+        if floor > subject.limit:
+            raise diagnose.not_linear(subject, floor)
+        if reordered > subject.limit:
+            raise diagnose.minds_order(subject, reordered)
 
     background = max(floor * LARGE, norm(offset))
     large_scale, precision = measure.large_scale(access, LARGE * scale, background, rng)

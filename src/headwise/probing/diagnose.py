@@ -1,15 +1,29 @@
 """What to tell the user when the probe's measurements rule out attention."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
 import numpy as np
 
 from headwise.arrays import Array, relative, rms
-from headwise.errors import OracleError, RecoveryError
+from headwise.errors import HeadwiseError, OracleError, RecoveryError, Setback
 from headwise.oracle.access import Access
-from headwise.probing.findings import LARGE
-from headwise.probing.measure import nonlinearity
+from headwise.probing import causes
+from headwise.probing.causes import Subject
+from headwise.probing.findings import COARSEST, Findings
 
+Rule = Callable[[Subject], str | None]
+
+BEYOND_NOISE = 100  # noise seen at a few points can be well below its typical size
 GROSS = 0.03  # of what varies in the outputs: above bfloat16's rounding, below dropout's effect
 RANGE = 1e100  # for the outputs' size and its inverse, since their squares must fit in a float
+SHORT, LONG = 9, 96  # tokens: the most that the probe sends, and enough to show top-64
+UNKNOWN = "The cause is unknown."
+NO_SIGN = (
+    "Further queries, as far as the limits allowed, named no variant of attention. "
+    "Unless a line above gives it, the cause is unknown."
+)
 
 
 def require_range(answers: Array) -> None:
@@ -32,55 +46,60 @@ def require_repeatable(
         raise OracleError(
             "The oracle's answers to the same batch differ by "
             f"{relative(jitter, variation):.0%}. "
-            "Dropout is probably on: call `.eval()` on the module, or use headwise.from_torch. "
+            "Dropout does this, as does any other randomness. If it is on, call `.eval()` on the "
+            "module, or use headwise.from_torch. "
             f"Noise is taken only up to {GROSS:.0%} of what varies in the answers."
         )
 
 
-def rows_mix(mixing: float, variation: float) -> OracleError:
+def rows_mix(subject: Subject, share: float) -> OracleError:
     return OracleError(
-        f"Rows of a batch affect each other: an answer moved by {relative(mixing, variation):.1e} "
-        "of its size when other rows changed. The input is (batch, n, dim), so "
-        "nn.MultiheadAttention needs `batch_first=True`, unless it goes to from_torch alone."
+        f"Rows of a batch affect each other: an answer moved by {share:.1e} of its size when "
+        f"other rows changed. {_first(subject, causes.of_mixing) or UNKNOWN}"
     )
 
 
-def not_linear(
-    access: Access, scale: float, bend: float, size: float, rng: np.random.Generator
-) -> RecoveryError:
-    # A normalisation's output is bounded, so its bend does not grow with the tokens.
-    near, far = (
-        nonlinearity(access, r * max(scale, 1), rng, may_overflow=True)[0] for r in (32, LARGE)
-    )
-    cause = (
-        "A LayerNorm before or after it, or a cap on its outputs, is the likely cause"
-        if far < 6 * near
-        else "A feed-forward block or an activation is the likely cause"
-    )
+def not_linear(subject: Subject, bend: float) -> RecoveryError:
+    cause = _first(subject, causes.shared_range, partial(causes.of_bend, bend=bend))
     return RecoveryError(
         "This is not an attention layer alone: its answer to one token is not linear in that "
-        f"token (off by {relative(bend, size):.1e}, far above its noise). {cause}. "
-        "Query the attention alone."
+        f"token (off by {relative(bend, subject.size):.1e}, far above its noise). "
+        f"{cause or UNKNOWN}"
     )
 
 
-def minds_order(access: Access, X: Array, moved: float, size: float, limit: float) -> RecoveryError:
-    # Among copies of one token, no change to the weights matters if they still sum to one.
-    copies = rms(access.ask(X[:, [2, 2, 2]]) - access.ask(X[:, 2:]))
-    cause = (
-        "Additive position encodings, or weights that do not sum to one, are the likely cause"
-        if copies > limit
-        else "Rotary or relative positions, or a mask, are the likely cause (from_pretrained takes "
-        'positions="zero"); or it returns another position\'s output than the last'
-    )
+def minds_order(subject: Subject, moved: float) -> RecoveryError:
+    cause = _first(subject, causes.shared_range, partial(causes.of_order, length=SHORT))
     return RecoveryError(
         "This is not softmax attention without positions: reordering and repeating the tokens "
-        f"changes its answer (by {relative(moved, size):.1e}, far above its noise). {cause}."
+        f"changes its answer (by {relative(moved, subject.size):.1e}, far above its noise). "
+        f"{cause or UNKNOWN}"
     )
 
 
 def too_coarse(size: float) -> RecoveryError:
     return RecoveryError(
         f"The answers are all the same on ordinary tokens, but vary on those of {size:.0e}. "
-        "Rounding far coarser than the outputs is the likely cause: keep more decimals."
+        "Rounding far coarser than the outputs does this, as does an activation that is flat "
+        "there, and which it is remains unknown. If the answers are rounded, keep more decimals."
     )
+
+
+def after_learning(access: Access, findings: Findings, rng: np.random.Generator) -> str:
+    """A sentence on why no learner fits an oracle that passed the probe. It may be `NO_SIGN`."""
+    noise = findings.ordinary_noise * findings.variation
+    subject = Subject(access, findings.scale, findings.variation, noise, BEYOND_NOISE * noise, rng)
+    coarse = findings.precision > COARSEST
+    rules: list[Rule] = [causes.shared_range, causes.rounding] if coarse else []
+    rules += [causes.levelling, causes.bounded_scores, partial(causes.of_order, length=LONG)]
+    with access.ledger.counting_as("probe"):
+        return _first(subject, *rules) or NO_SIGN
+
+
+def _first(subject: Subject, *rules: Rule) -> str | None:
+    for rule in rules:
+        # The refusal stands even if the budget, the domain or the oracle stops a measurement.
+        with suppress(HeadwiseError, Setback), np.errstate(all="ignore"):
+            if cause := rule(subject):
+                return cause
+    return None

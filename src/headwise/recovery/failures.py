@@ -1,11 +1,16 @@
 """What went wrong in each attempt, and the error that says so."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import mode
 
-from headwise.errors import RecoveryError
+from headwise.errors import BudgetExceeded, RecoveryError
+from headwise.learners.protocol import Problem
+from headwise.probing.diagnose import NO_SIGN, after_learning
 from headwise.recovery.result import Recovery
 
+NO_MODEL = "No model passed the check"
 HINT = "`.partial` on this error holds the best model, and `tol` sets what passes."
 
 
@@ -30,7 +35,22 @@ def best_rejected(failures: list[Failures]) -> Recovery | None:
 
 
 def no_model(failures: list[Failures], queries: int) -> RecoveryError:
-    lines = [f"No model passed the check, in {queries:,} queries.", *map(str, failures)]
+    lines = [f"{NO_MODEL}, in {queries:,} queries.", *map(str, failures)]
     if best := best_rejected(failures):
         lines.append(HINT)
     return RecoveryError("\n".join(lines), best)
+
+
+@contextmanager
+def diagnosed(problem: Problem) -> Iterator[None]:
+    """Add to a refusal what a few more queries show of its cause."""
+    try:
+        yield
+    except BudgetExceeded:
+        raise
+    except RecoveryError as error:
+        cause = after_learning(problem.access, problem.findings, problem.rng)
+        # Any other refusal, such as that of a wrong `heads`, has given its own reason.
+        if cause != NO_SIGN or str(error).startswith(NO_MODEL):
+            error.args = (f"{error}\n{cause}",)
+        raise

@@ -1,0 +1,117 @@
+"""A real variant of attention is refused by name, and nothing is named without evidence."""
+
+import numpy as np
+import pytest
+from refusals import CASES, UNKNOWN, VARIANTS, Case, Variant, causes_in, distances, layer, softmax
+
+from headwise import BudgetExceeded, HeadwiseError, RecoveryError, Setback, recover
+
+PLAIN = Variant(UNKNOWN)
+# The first has steps and a corner that hide each other, and the second can be flat where probed.
+AT_TIMES_UNKNOWN = {"int8, fixed range", "ReLU after"}
+
+
+class GivesUp:
+    """A learner that fails at once, so that the tests spend their time on the diagnosis."""
+
+    def learn(self, problem):
+        raise Setback("it gave up")
+
+
+def refusal(oracle, dim, **options):
+    with pytest.raises(HeadwiseError) as caught:
+        recover(oracle, dim, **{"method": GivesUp(), "rng": 0} | options)
+    return caught.value
+
+
+def named(variant, **options):
+    """The causes given over all the cases."""
+    found = set()
+    for seed, case in enumerate(CASES):
+        error = refusal(layer(variant, case, seed), case.dim, rng=seed, **options)
+        found |= causes_in(str(error)) or {"nothing"}
+    return found
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_variant_gets_its_cause(name):
+    variant = VARIANTS[name]
+    excused = {UNKNOWN} if name in AT_TIMES_UNKNOWN else set()
+    assert named(variant) - excused == {variant.cause}
+
+
+@pytest.mark.parametrize("limit", [{"max_norm": 6}, {"max_length": 3}])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_limit_gives_no_wrong_cause(name, limit):
+    variant = VARIANTS[name]
+    # Without large tokens, these are told only as far as the wider kind that they belong to.
+    wider = {"attention sink": "sum to one", "position bias": "Rotary", "mask": "Rotary"}
+    assert named(variant, **limit) <= {variant.cause, wider.get(variant.cause), UNKNOWN}
+
+
+def by_head(s, factor):
+    return softmax(s * (factor ** np.arange(s.shape[1], dtype=s.dtype))[:, None])
+
+
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        PLAIN.weigh,
+        lambda s, _: by_head(s, 0),
+        lambda s, _: by_head(s, 1e-7),
+        lambda s, _: (1 + s**2) / (1 + s**2).sum(-1, keepdims=True),
+    ],
+    ids=["plain", "uniform heads", "faint scores", "a kernel"],
+)
+def test_soft_heads_are_not_taken_for_bounded_scores(weigh):
+    assert named(Variant(UNKNOWN, weigh)) == {UNKNOWN}
+
+
+def test_top_k_past_the_length_of_the_probe():
+    def top_32(s, _):
+        return softmax(np.where(np.argsort(np.argsort(-s)) < 32, s, -np.inf))
+
+    assert named(Variant("Top-k", top_32)) == {"Top-k"}
+
+
+def test_two_variants_at_once_are_not_taken_for_a_third():
+    sink = VARIANTS["learned sinks"].weigh
+    both = Variant(UNKNOWN, lambda s, table: sink(s - distances(s), table))
+    assert named(both) == {UNKNOWN}
+
+
+def test_a_faint_ripple_and_faint_mixing_have_no_known_cause():
+    plain = layer(PLAIN, CASES[0], 0)
+    for fault in (lambda X: np.sin(X[:, -1]), lambda X: X.mean()):
+        error = refusal(lambda X, fault=fault: plain(X) + 1e-6 * fault(X), 8)
+        assert causes_in(str(error)) == {UNKNOWN}
+
+
+@pytest.mark.parametrize("name", ["QK-norm", "sink at zero"])
+def test_the_diagnosis_keeps_to_the_budget_and_keeps_the_refusal(name):
+    oracle, asked = layer(VARIANTS[name], CASES[0], 0), []
+
+    def counted(X):
+        asked.append(len(X))
+        return oracle(X)
+
+    first = str(refusal(counted, 8))[:24]
+    budget = (sum(asked) if name == "sink at zero" else 200) - 1
+    asked.clear()
+    error = refusal(counted, 8, max_queries=budget)
+    assert not isinstance(error, BudgetExceeded)
+    assert str(error).startswith(first)
+    assert causes_in(str(error)) == {UNKNOWN}
+    assert sum(asked) <= budget
+
+
+def test_an_oracle_that_fails_in_the_diagnosis_keeps_the_refusal():
+    plain = layer(PLAIN, CASES[0], 0)
+    error = refusal(lambda X: plain(X) if X.shape[1] < 10 else 1 / 0, 8)
+    assert isinstance(error, RecoveryError)
+    assert "it gave up" in str(error)
+
+
+def test_the_built_in_learners_guess_no_cause():
+    oracle = layer(VARIANTS["soft cap of 5"], Case(2, 1, "float32", False, True, False), 0)
+    assert causes_in(str(refusal(oracle, 2, method=None))) == {"cap on the scores"}
