@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import refusals
 import torch
 from reference import Counted, assert_promises, multihead, oracle, weights
 
@@ -135,3 +136,10 @@ def test_coarse_rounding_is_not_taken_for_another_function(seed, max_norm):
         recover(
             lambda X: target(X).round(decimals=1), 4, max_norm=max_norm, max_queries=330, rng=seed
         )
+
+
+def test_growth_stops_when_the_residual_no_longer_falls():
+    """Each new head fits a little more of normalised scores, so growth could go on to 12."""
+    case = refusals.CASES[0]
+    with pytest.raises(RecoveryError, match=r"best fit, of [2-7] heads"):
+        recover(refusals.layer(refusals.VARIANTS["QK-norm"], case, 0), 8, method=Fit(), rng=0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headwise.arrays import rms
-from headwise.learners.fit.rounds import finish, search
+from headwise.learners.fit.rounds import IDLE, finish, search
 from headwise.learners.protocol import Outline, Problem
 from headwise.least_squares.samples import Samples
 from headwise.least_squares.size import SEARCHING, queries_for, too_large
@@ -36,7 +36,7 @@ class Fit:
         # An offset can dwarf the noise, which still hides heads.
         varied = rms(samples.at_least(queries_for(nothing, 1, SEARCHING)).answers - nothing.offset)
         noisy = findings.noise >= NOISY or findings.floor > NOISY * varied
-        layer = search(nothing, samples.at_least, findings.scale, noisy, rng)
+        layer = search(nothing, samples.at_least, findings.scale, noisy, rng, IDLE)
         return problem.model_of(finish(layer, samples, findings.scale, noisy, rng))
 
 

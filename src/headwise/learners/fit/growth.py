@@ -4,6 +4,7 @@ import numpy as np
 
 from headwise.arrays import Array, norm
 from headwise.least_squares.descent import SMALL, Data, descend, with_values
+from headwise.least_squares.size import MAX_PARAMETERS
 from headwise.least_squares.tangent import parameter_count
 from headwise.models.layer import Head, Layer, Matrix
 
@@ -11,6 +12,8 @@ CANDIDATES = 12  # random heads tried for each one added
 PENALTY = 3  # a head must lower χ² by this much for each of its parameters
 KIN = (-1, 0.5, 1.02, 2)  # multiples of a head that is known, which it may stand in for
 STEPS = 40
+LEG = 8  # steps between looks at the residual of the largest layer that may be fitted
+FALLING = 0.97  # a leg that leaves more would need over twenty like it to halve the residual
 
 
 def grown(layer: Layer, data: Data, count: int, scale: float, rng: np.random.Generator) -> Layer:
@@ -23,7 +26,19 @@ def grown(layer: Layer, data: Data, count: int, scale: float, rng: np.random.Gen
         options += [(f * h.W.dense(), f * h.bias) for h in layer.heads for f in KIN]
         heads = [Head(Matrix(W), bias, Matrix(np.zeros((d, k)))) for W, bias in options]
         layer = _best([(*layer.heads, head) for head in heads], data)
-    return descend(layer, data, 1e-2, _steps(layer), 0.99)
+    if parameter_count(layer) + d * (d + 1 + k) <= MAX_PARAMETERS:
+        return descend(layer, data, 1e-2, _steps(layer), 0.99)
+    # Steps cost the most here, and too many heads or another function would use them all.
+    for leg in range(STEPS // LEG):
+        before, layer = data.misfit(layer), descend(layer, data, 1e-4 if leg else 1e-2, LEG, 0.99)
+        if not 1 < data.misfit(layer) < FALLING * before:
+            break
+    return layer
+
+
+def headless(data: Data) -> Layer:
+    """The best fit with no heads."""
+    return _best([()], data)
 
 
 def pruned(layer: Layer, data: Data, floor: float) -> Layer:
