@@ -22,7 +22,16 @@ ALLOWED = {
     "recovery": {"models", "oracle", "probing", "learners", "checking"},
     "paper": {"models", "oracle", "probing", "learners", "checking", "recovery"},
     "auditing": {"models", "oracle", "learners", "recovery"},
-    "cli": {"models", "oracle", "adapters", "learners", "recovery", "paper", "auditing"},
+    "cli": {
+        "models",
+        "oracle",
+        "adapters",
+        "learners",
+        "checking",
+        "recovery",
+        "paper",
+        "auditing",
+    },
 }
 
 

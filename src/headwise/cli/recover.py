@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from headwise.checking.verdict import CHECK_LENGTH
 from headwise.cli.executors import executor_for
 from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
 from headwise.cli.targets import (
@@ -39,6 +40,7 @@ def recover(
     rank: Annotated[int | None, Option(help="A bound on each head's rank.")] = None,
     max_norm: MaxNorm = None,
     max_length: MaxLength = None,
+    check_length: Annotated[int, Option(help="The longest sequence to check.")] = CHECK_LENGTH,
     tol: Annotated[float | None, Option(help="The largest output error to accept.")] = None,
     max_queries: Annotated[int | None, Option(help="A limit on the queries.")] = None,
     batch_size: BatchSize = None,
@@ -79,6 +81,7 @@ def recover(
                 rank=rank,
                 max_norm=max_norm,
                 max_length=max_length,
+                check_length=check_length,
                 tol=tol,
                 max_queries=max_queries,
                 batch_size=batch_size,

@@ -87,13 +87,27 @@ def too_coarse(size: float) -> RecoveryError:
 
 def after_learning(access: Access, findings: Findings, rng: np.random.Generator) -> str:
     """A sentence on why no learner fits an oracle that passed the probe. It may be `NO_SIGN`."""
-    noise = findings.ordinary_noise * findings.variation
-    subject = Subject(access, findings.scale, findings.variation, noise, BEYOND_NOISE * noise, rng)
+    subject = _subject(access, findings, rng)
     coarse = findings.precision > COARSEST
     rules: list[Rule] = [causes.shared_range, causes.rounding] if coarse else []
     rules += [causes.levelling, causes.bounded_scores, partial(causes.of_order, length=LONG)]
     with access.ledger.counting_as("probe"):
         return _first(subject, *rules) or NO_SIGN
+
+
+def before_another_method(
+    access: Access, findings: Findings, rng: np.random.Generator
+) -> str | None:
+    """A cause that no learner could overcome, which spares a slow one from trying."""
+    if findings.ordinary_noise > COARSEST:  # a faint variant may then pass for noise, and be learnt
+        return None
+    with access.ledger.counting_as("probe"):
+        return _first(_subject(access, findings, rng), causes.bounded_scores)
+
+
+def _subject(access: Access, findings: Findings, rng: np.random.Generator) -> Subject:
+    noise = findings.ordinary_noise * findings.variation
+    return Subject(access, findings.scale, findings.variation, noise, BEYOND_NOISE * noise, rng)
 
 
 def _first(subject: Subject, *rules: Rule) -> str | None:

@@ -11,7 +11,7 @@ from headwise.errors import BudgetExceeded, LateSetback, RecoveryError, Setback
 from headwise.learners.protocol import Learner, Outline, Problem, ruled_out, suits
 from headwise.models.base import Model, attention_of
 from headwise.oracle.ledger import Ledger
-from headwise.recovery.failures import Failures, best_rejected, no_model
+from headwise.recovery.failures import Failures, best_rejected, no_model, require_hope
 from headwise.recovery.methods import name_of
 from headwise.recovery.result import Recovery, ranks
 
@@ -30,6 +30,8 @@ def learn_and_check(
         for method in methods:
             if len(methods) > 1 and not suits(method, problem):
                 continue
+            if len(failures) == 1:
+                require_hope(problem, failures)
             failures.append(failed := Failures(name_of(method)))
             if reason := ruled_out(method, outline):
                 failed.setbacks.append(reason)

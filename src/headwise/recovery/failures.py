@@ -7,7 +7,7 @@ from statistics import mode
 
 from headwise.errors import BudgetExceeded, RecoveryError
 from headwise.learners.protocol import Problem
-from headwise.probing.diagnose import NO_SIGN, after_learning
+from headwise.probing.diagnose import NO_SIGN, after_learning, before_another_method
 from headwise.recovery.result import Recovery
 
 NO_MODEL = "No model passed the check"
@@ -41,6 +41,18 @@ def no_model(failures: list[Failures], queries: int) -> RecoveryError:
     return RecoveryError("\n".join(lines), best)
 
 
+def require_hope(problem: Problem, failures: list[Failures]) -> None:
+    """After one method has failed, refuse now if a few queries show that all would."""
+    rng = problem.rng.spawn(1)[0]  # so that the next method asks what it would have anyway
+    if cause := before_another_method(problem.access, problem.findings, rng):
+        error = no_model(failures, problem.access.ledger.queries)
+        raise _Diagnosed(f"{error}\n{cause}", error.partial)
+
+
+class _Diagnosed(RecoveryError):
+    """Its message has the cause already."""
+
+
 @contextmanager
 def diagnosed(problem: Problem) -> Iterator[None]:
     """Add to a refusal what a few more queries show of its cause."""
@@ -48,6 +60,8 @@ def diagnosed(problem: Problem) -> Iterator[None]:
         yield
     except BudgetExceeded:
         raise
+    except _Diagnosed as error:
+        raise RecoveryError(str(error), error.partial) from None
     except RecoveryError as error:
         cause = after_learning(problem.access, problem.findings, problem.rng)
         # Any other refusal, such as that of a wrong `heads`, has given its own reason.
