@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.helper import make_graph, make_model, make_node, make_opsetid, make_tensor_value_info
 
-from headwise import OracleError, from_onnx
+from headwise import FormatError, OracleError, from_onnx
 
 rng = np.random.default_rng(0)
 W, V = rng.normal(size=(2, 4, 4)) / 2
@@ -123,3 +123,9 @@ def test_positions_never_get_the_tokens(graph, roles):
 def test_a_refusal_names_the_true_cause(graph, options, message):
     with pytest.raises(OracleError, match=message):
         from_onnx(graph(**options))
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (path := tmp_path / "layer.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(FormatError, match="Git LFS pointer"):
+        from_onnx(path)

@@ -9,6 +9,7 @@ import numpy as np
 from headwise.arguments import whole
 from headwise.arrays import Array
 from headwise.errors import FormatError, OracleError
+from headwise.models.files import require_contents
 
 TYPES: dict[str, type[np.floating[Any]]] = {
     "tensor(double)": np.float64,
@@ -23,7 +24,7 @@ class Graph:
     def __init__(self, path: Path, dim: int | None) -> None:
         import onnxruntime
 
-        path.open("rb").close()  # a missing file gets the usual error
+        require_contents(path)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # a trial run may fail, and we say why ourselves
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -14,6 +14,7 @@ from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from headwise.errors import FormatError
+from headwise.models.files import require_contents
 
 # In the order in which transformers looks for them.
 WEIGHT_FILES = (
@@ -159,9 +160,7 @@ def _find(name: str, filename: str) -> Path | None:
     found = cached_file(name, filename, _raise_exceptions_for_missing_entries=False)
     if found is None:
         return None
-    with Path(found).open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
-            raise FormatError(f"{found} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+    require_contents(found)
     return Path(found)
 
 

@@ -15,7 +15,7 @@ from headwise.adapters.weights import read_weights
 from headwise.arguments import dimension
 from headwise.cli.scripts import Runner, named_in_script, run_script
 from headwise.models.base import Model
-from headwise.models.files import Stored, require_contents
+from headwise.models.files import Stored
 from headwise.models.kinds import read_stored, restored
 from headwise.oracle.calls import Oracle
 from headwise.recovery.result import Recovery, stored_with_notes
@@ -95,7 +95,6 @@ def _single(target: str, dim: int | None, run: Runner = run_script) -> Any:
     if kind_of(target) == "saved":
         return read_stored(target)
     if kind_of(target) == "onnx":
-        require_contents(target)
         return from_onnx(target, dim=dim)
     found = named_in_script(target, run)
     if isinstance(found, Recovery):
