@@ -92,6 +92,11 @@ def test_positions_never_get_the_tokens(graph, roles):
         from_onnx(graph(free("x pos"), roles, ["r = Add x pos"]))
 
 
+def test_positions_that_act_through_an_even_function_never_get_the_tokens(graph):
+    with pytest.raises(OracleError, match="`pos`"):
+        from_onnx(graph(free("x pos"), "r r r", ["c = Abs pos", "r = Add x c"]))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

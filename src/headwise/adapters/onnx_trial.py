@@ -80,8 +80,9 @@ def _act_as_attention(graph: Graph) -> bool:
     def small(difference: Array) -> bool:
         return bool(np.linalg.norm(difference) <= rounding * np.linalg.norm(base))
 
-    used = [i for i in everything if change([i], np.negative).any()]
-    earlier = np.array([-1, -1, 1])[:, None]
+    # Not a change of sign alone, which a cosine of positions would hide.
+    used = [i for i in everything if change([i], lambda X: -X / 2).any()]
+    earlier = np.array([-1 / 2, -1 / 2, 1])[:, None]
     sources = [i for i in used if change([i], lambda X: earlier * X).any()]
     if len(used) <= 1:
         return True
