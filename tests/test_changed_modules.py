@@ -375,3 +375,11 @@ def test_a_sliding_window_is_applied_as_in_the_model(kind):
     zeros = torch.zeros(3, 6, dtype=torch.long)
     model(inputs_embeds=torch.tensor(X).float(), position_ids=zeros, attention_mask=zeros + 1)
     assert_close(oracle(seen["x"].numpy()), seen["y"][:, -1], 1e-5)
+
+
+def test_gpt2_that_upcasts_its_scores_is_read_and_runs_in_float64():
+    module = tiny("gpt2", reorder_and_upcast_attn=True).h[0].attn.eval()
+    expected = module(torch.tensor(X).float())[0][:, -1].detach()
+    assert_close(found := from_torch(module, dtype="float64")(X), expected, 1e-5)
+    assert_close(read_weights(module)(X), found)
+    assert module.reorder_and_upcast_attn

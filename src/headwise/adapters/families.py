@@ -70,6 +70,12 @@ def _run_last(module: Any, x: Tensor) -> Tensor:
     return output[:, -1]
 
 
+def _run_gpt2(module: Any, x: Tensor) -> Tensor:
+    if x.dtype == torch.float64:  # this option computes the same scores, but insists on float32
+        module.reorder_and_upcast_attn = False
+    return _run_last(module, x)
+
+
 def _run_multihead(module: Any, x: Tensor) -> Tensor:
     axis = int(module.batch_first)
     x = x if module.batch_first else x.transpose(0, 1)
@@ -125,7 +131,7 @@ _PROJ = _linears("head_dim", "q_proj", "k_proj", "v_proj", "o_proj")
 
 FAMILIES = (
     Family(("MultiheadAttention",), _run_multihead, _multihead),
-    Family(("GPT2Attention",), _run_last, _gpt2),
+    Family(("GPT2Attention",), _run_gpt2, _gpt2),
     Family(
         ("BertAttention", "RobertaAttention", "XLMRobertaAttention", "ElectraAttention"),
         _run_bert,
