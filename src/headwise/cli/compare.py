@@ -7,7 +7,6 @@ import numpy as np
 from typer import Argument, Option
 
 from headwise.arguments import tolerance
-from headwise.arrays import Array, dots, floats
 from headwise.cli.output import AsJson, Report, Seed, reporting
 from headwise.cli.targets import BatchSize, Dim, Dtype, MaxLength, MaxNorm, Positions, open_pair
 from headwise.errors import RecoveryError
@@ -15,8 +14,7 @@ from headwise.models.agreement import Agreement, agreement, output_tolerance
 from headwise.models.attention import Attention
 from headwise.models.files import Stored
 from headwise.models.kinds import restored
-from headwise.oracle.answers import read_answers
-from headwise.oracle.calls import Oracle
+from headwise.oracle.calls import Oracle, read_along
 from headwise.recovery import verify
 from headwise.recovery.result import recovery_fields
 
@@ -87,7 +85,7 @@ def _report_answers(
     if isinstance(own := getattr(oracle, "dim", None), int) and own != model.dim:
         raise ValueError(f"the model's dimension is {model.dim}, and the oracle's is {own}")
     if (readout := stored.notes.get("readout")) is not None:
-        oracle = _read_along(oracle, np.array(readout))
+        oracle = read_along(oracle, np.array(readout))
     try:
         result = verify(model, oracle, tol=output_tolerance(stored, tol), **options)
     except RecoveryError as error:
@@ -105,16 +103,6 @@ def _report_answers(
     same = result.verified and result.error <= limit
     report.data |= recovery_fields(result) | {"verified": same, "tolerance": limit, "by": "answers"}
     _conclude(report, same)
-
-
-def _read_along(oracle: Oracle, readout: Array) -> Oracle:
-    """The oracle as `--scalar` saw it, unless its outputs are not those that were read."""
-
-    def answer(X: Array) -> Array:
-        answers = read_answers(oracle(X), X.shape, None)
-        return dots(floats(answers), readout) if answers.shape[1] == len(readout) else answers
-
-    return answer
 
 
 def _conclude(report: Report, same: bool) -> None:

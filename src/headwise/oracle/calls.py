@@ -49,6 +49,16 @@ class Caller:
         return answers, width
 
 
+def read_along(oracle: Oracle, readout: Array) -> Oracle:
+    """The oracle's output along a saved read-out. An output of another width is left as it is."""
+
+    def answer(X: Array) -> Array:
+        answers = read_answers(oracle(X), X.shape, None)
+        return dots(floats(answers), readout) if answers.shape[1] == len(readout) else answers
+
+    return answer
+
+
 def joined(parts: list[Array]) -> Array:
     """Batches of answers as one array, of balls if any batch holds them."""
     if any(part.dtype == object for part in parts):
