@@ -40,7 +40,8 @@ def read_weights(
 
     The key bias cancels in the softmax. A rotary layer is read at position 0. A projection with an
     adapter or a hook is read as it acts. The result is confirmed against the module's own forward
-    pass, and a module that computes anything else raises a `ValueError`.
+    pass on up to 9 tokens, and a module that computes anything else raises a `ValueError`. A longer
+    sliding window is not seen, and the result is then right only within that window.
     """
     require("torch")
     import torch
