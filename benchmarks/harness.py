@@ -13,6 +13,7 @@ import numpy as np
 import headwise
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+GPT2 = "openai-community/gpt2"
 
 
 def random_weights(dim, heads, rng):
@@ -29,6 +30,8 @@ def plain_attention(W, v, dtype, query_bias=None, offset=0, stable=True):
         scores = (keys if query_bias is None else keys + query_bias) @ X.mT
         weights = np.exp(scores - stable * scores.max(axis=-1, keepdims=True))
         weights /= weights.sum(axis=-1, keepdims=True)
+        if v.ndim == 3:
+            return (weights @ X).reshape(len(X), -1) @ v.reshape(-1, v.shape[2]) + offset
         return (weights * (X @ v.T).mT).sum(axis=(1, 2)) + offset
 
     return answer

@@ -37,7 +37,10 @@ KINDS = {
     "all times 1e4": lambda W, v, Z: {"W": 1e4 * W, "v": 1e4 * v},
     "all times 1e-4": lambda W, v, Z: {"W": 1e-4 * W, "v": 1e-4 * v},
     "rank 1": lambda W, v, Z: {"W": _rank_one(W)},
-    "disjoint coordinates": lambda W, v, Z: {"W": _disjoint(W), "v": v * _disjoint(W).any(axis=1)},
+    "disjoint coordinates": lambda W, v, Z: {
+        "W": _disjoint(W),
+        "v": (v.T * _disjoint(W).any(axis=1).T).T,
+    },
     "bias 80 times W": lambda W, v, Z: {"query_bias": 80 * Z[:, 0] * np.sqrt(W.shape[1])},
     "offset of 1e6": lambda W, v, Z: {"offset": 1e6},
     "naive exp": lambda W, v, Z: {},
@@ -46,9 +49,16 @@ KINDS = {
 }
 
 
-def hard_layer(kind, dim, heads, dtype, rng):
+def hard_layer(kind, dim, heads, dtype, rng, outputs=None):
     """An oracle that computes in `dtype`, and the model that it stands for."""
     W, v = random_weights(dim, heads, rng)
+    if outputs:  # heads of a random rank, as a real layer has
+        rank = rng.integers(2, dim // 2 + 1)
+        K, Q, V = rng.normal(0, dim**-0.5, (3, heads, dim, rank))
+        W, v = (
+            K @ Q.mT * (dim / rank) ** 0.5 / 2,
+            V @ rng.normal(0, rank**-0.5, (heads, rank, outputs)),
+        )
     parts = {"W": W, "v": v} | KINDS[kind](W, v, random_weights(dim, heads, rng)[0])
     parts = {name: np.asarray(array, dtype) for name, array in parts.items()}
     answer = plain_attention(**parts, dtype=dtype, stable=kind != "naive exp")
@@ -60,6 +70,6 @@ def coarsened(exact, precision, rng):
     """The oracle with its answers rounded, or with noise added, as `precision` says."""
     return {
         "6 decimals": lambda X: exact(X).round(6),
-        "noise": lambda X: exact(X) + rng.normal(0, 1e-4, len(X)),
+        "noise": lambda X: rng.normal(exact(X), 1e-4),
         "float16": lambda X: exact(X).astype(np.float16),
     }.get(precision, exact)

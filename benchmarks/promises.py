@@ -1,4 +1,7 @@
-"""Runs that mix kinds, sizes and precisions. An argument sets how many; the default is 5,000."""
+"""Runs that mix kinds, sizes and precisions, with scalar outputs and then with vectors and limits.
+
+Two arguments set how many of each; the defaults are 5,000 and 1,000.
+"""
 
 import sys
 
@@ -11,10 +14,12 @@ import headwise
 SIZES = [(1, 2), (2, 2), (2, 3), (3, 2), (4, 2), (4, 3), (3, 4), (8, 4), (12, 3)]
 FITTED = ("W2", "naive", "clips", "heads", "offset", "bias")  # kinds that often need Fit
 PRECISIONS = {"float64": 0.4, "float32": 0.4, "6 decimals": 0.08, "noise": 0.06, "float16": 0.06}
+VECTOR_SIZES = [(12, 2), (16, 1), (16, 3), (16, 4), (20, 2), (24, 4)]
+LIMITS = [0.5, 1, 1, 2, np.inf]  # on a token's norm, over √d
 FIRST = 30_000  # the tests hold some earlier seeds, so those would flatter the figures
 
 
-def trial(seed):
+def trial(seed, vectors=False):
     rng = np.random.default_rng([seed, 5000])
     kind, precision = (
         rng.choice(list(KINDS)),
@@ -24,9 +29,17 @@ def trial(seed):
     dim, heads = SIZES[rng.integers(len(SIZES) - 4 * coarse)]  # Fit is slow on the last four
     if (dim < heads and kind == "disjoint coordinates") or (dim == 1 and kind == "rank 1"):
         kind = "random"
-    exact, truth = hard_layer(kind, dim, heads, "float32" if precision == "float32" else float, rng)
+    outputs, options = None, {}
+    if vectors:
+        dim, heads = VECTOR_SIZES[rng.integers(len(VECTOR_SIZES))]
+        heads = max(heads, 2 * (kind != "random"))
+        outputs, limit = dim * rng.integers(1, 3), rng.choice(LIMITS) * dim**0.5
+        # Without a limit the default is mostly Isolation, which the scalar runs cover.
+        options = {"max_norm": limit} if limit < np.inf else {"method": headwise.Separation()}
+    dtype = "float32" if precision == "float32" else float
+    exact, truth = hard_layer(kind, dim, heads, dtype, rng, outputs)
     oracle = coarsened(exact, precision, rng)
-    if (result := attempt(headwise.recover, oracle, dim, rng=rng.spawn(1)[0])) is None:
+    if (result := attempt(headwise.recover, oracle, dim, rng=rng.spawn(1)[0], **options)) is None:
         return precision, None, []
     found = headwise.compare(result.model, truth)
     if broken := broken_promises(result, found):
@@ -34,14 +47,25 @@ def trial(seed):
     return precision, broken, [result.uncertainty[m.a] / m.error for m in found.matched if m.error]
 
 
-if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 5000
-    runs = in_parallel(trial, [(FIRST + index,) for index in range(count)])
-    table = Table("Answers", "Runs", "Returned", "Broken promises", "Median uncertainty over error")
+def report(count, vectors):
+    runs = in_parallel(trial, [(FIRST + index, vectors) for index in range(count)])
+    table = Table(
+        "Vector answers" if vectors else "Scalar answers",
+        "Runs",
+        "Returned",
+        "Broken promises",
+        "Median uncertainty over error",
+    )
     for name in [*PRECISIONS, "all"]:
         own = [run for run in runs if name in ("all", run[0])]
         returned = [broken for _, broken, _ in own if broken is not None]
         ratio = np.median([ratio for *_, ratios in own for ratio in ratios])
         met = not sum(returned) and (ratio <= 30 or name != "all")
         table.row(name, len(own), len(returned), sum(returned), f"×{ratio:.1f}", met=met)
+
+
+if __name__ == "__main__":
+    for count, vectors in zip(map(int, sys.argv[1:] or [5000, 1000]), (False, True), strict=True):
+        if count:
+            report(count, vectors)
     sys.exit(Table.missed)

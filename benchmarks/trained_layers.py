@@ -22,9 +22,9 @@ def examples(task, count, dim):
     return x, x[torch.arange(count), scores.argmax(1)]
 
 
-def train(task, dim, optimiser, decay, count):
-    torch.manual_seed(count)
-    layer = torch.nn.MultiheadAttention(dim, HEADS, batch_first=True)
+def train(task, dim, optimiser, decay, count, heads=HEADS, seed=None):
+    torch.manual_seed(count if seed is None else seed)
+    layer = torch.nn.MultiheadAttention(dim, heads, batch_first=True)
     steps = getattr(torch.optim, optimiser)(layer.parameters(), 1e-2, weight_decay=decay)
     for _ in range(count):
         x, y = examples(task, 64, dim)

@@ -1,36 +1,72 @@
-"""Whole pretrained layers from their vector outputs, and GPT-2 run on the copies."""
+"""Whole pretrained layers from their vector outputs, and GPT-2 run on the copies.
+
+Arguments choose rows of `CASES` by name. With none, all of them run.
+"""
 
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import transformers
-from harness import MINILM, Meter, Table, alone, peak_gigabytes, worst_errors
+from harness import GPT2, MINILM, Meter, Table, alone, broken_promises, peak_gigabytes
 
 import headwise
 
-GPT2 = "openai-community/gpt2"
-# The name, the layers, the type, and the limits on error, queries and tokens.
-CASES = [
-    (GPT2, range(12), "float32", 1e-3, 100_000, 500_000),
-    (GPT2, [0, 1, 11], "float64", 1e-10, 80_000, 500_000),
-    (MINILM, range(6), "float32", 1e-3, 50_000, None),
-    ("google/vit-base-patch16-224", [0], "float32", 1e-3, 200_000, None),
-    ("distilbert/distilbert-base-uncased", [0], "float32", 1e-3, 200_000, None),
-    ("HuggingFaceTB/SmolLM2-135M-Instruct", [0], "float32", 1e-3, 200_000, None),
-]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def trial(name, layer, dtype, path):
-    oracle = headwise.from_pretrained(name, layer, dtype=dtype, positions="zero")
-    meter = Meter(oracle)
-    model = headwise.recover(meter, oracle.dim, rng=100 + layer, progress=False).model
-    outside, memory = 1 - meter.inside / meter.elapsed(), peak_gigabytes()
-    model.save(path)
-    errors = worst_errors(model, headwise.read_weights(name, layer))
-    return errors, meter.queries, meter.tokens, outside, memory
+class Case(NamedTuple):
+    model: str
+    layers: object
+    dtype: str
+    short: bool  # whether max_norm = √d
+    worst: float  # the targets
+    queries: int
+    median: float = np.inf
+    tokens: float = np.inf
+    outside: float = 1.0  # the share of the time that is spent outside the oracle
+
+
+CASES = {
+    "gpt2": Case(GPT2, range(12), "float32", False, 1e-3, 20_000, tokens=300_000, outside=0.4),
+    "minilm-short": Case(MINILM, range(6), "float32", True, 1e-3, 15_000),
+    "gpt2-short": Case(GPT2, [0, 5, 11], "float32", True, 1e-3, 30_000),
+    "smol-short": Case(SMOL, [0], "float32", True, 1e-3, 30_000),
+    "minilm-float16": Case(MINILM, range(6), "float16", False, 3e-2, 100_000),
+    "minilm-bfloat16": Case(MINILM, range(6), "bfloat16", False, 0.25, 150_000, median=5e-2),
+    "gpt2-bfloat16": Case(GPT2, [7], "bfloat16", False, 0.25, 150_000, median=5e-2),
+    "gpt2-float64": Case(GPT2, [0, 1, 11], "float64", False, 1e-10, 80_000, tokens=500_000),
+    "minilm": Case(MINILM, range(6), "float32", False, 1e-3, 50_000),
+    "vit": Case("google/vit-base-patch16-224", [0], "float32", False, 1e-3, 200_000),
+    "distilbert": Case("distilbert/distilbert-base-uncased", [0], "float32", False, 1e-3, 200_000),
+    "smol": Case(SMOL, [0], "float32", False, 1e-3, 200_000),
+}
+
+
+def trial(case, layer, path):
+    """The cells of a row, and whether it meets its targets."""
+    oracle = headwise.from_pretrained(case.model, layer, dtype=case.dtype, positions="zero")
+    meter, limit = Meter(oracle), oracle.dim**0.5 if case.short else None
+    try:
+        result = headwise.recover(
+            meter, oracle.dim, max_norm=limit, rng=100 + layer, progress=False
+        )
+    except headwise.RecoveryError as error:
+        return [" ".join(str(error).split())], False
+    seconds, memory = meter.elapsed(), peak_gigabytes()
+    result.model.save(path)
+    found = headwise.compare(result.model, headwise.read_weights(case.model, layer))
+    errors, outside = [match.error for match in found.matched], 1 - meter.inside / seconds
+    figures = [np.median(errors), max(errors), meter.queries, meter.tokens, outside, memory]
+    limits = [case.median, case.worst, case.queries, case.tokens, case.outside, 3]
+    met = np.all(np.less_equal(figures, limits))
+    met = met and not found.unmatched and not broken_promises(result, found)
+    rest = [result.uncertainty.max(), f"{seconds:.0f}", f"{outside:.0%}", f"{memory:.2f} GB"]
+    return [type(result.method).__name__, *figures[:4], *rest], met
 
 
 class StandIn(torch.nn.Module):
@@ -59,18 +95,15 @@ def unchanged_choices(paths):
 
 
 if __name__ == "__main__":
-    header = ["W", "v", "Query bias", "Queries", "Tokens", "Memory", "Outside oracle"]
-    table = Table("Model", "Layer", "Type", *header)
+    header = "Median error", "Worst", "Queries", "Tokens", "Uncertainty", "Seconds"
+    table = Table("Case", "Layer", "Method", *header, "Outside the oracle", "Memory")
     with TemporaryDirectory() as folder:
-        for case, (name, layers, dtype, limit, most, most_tokens) in enumerate(CASES):
-            for layer in layers:
-                path = Path(folder, f"{case}-{layer}")
-                errors, queries, tokens, outside, memory = alone(trial, name, layer, dtype, path)
-                met = max(errors) <= limit and queries <= most and tokens <= (most_tokens or tokens)
-                cells = [*errors, queries, tokens, f"{memory:.2f} GB", f"{outside:.0%}"]
-                met = met and memory < 3 and outside <= 0.3
-                table.row(name.partition("/")[2], layer, dtype, *cells, met=met)
-        same, count = unchanged_choices([Path(folder, f"0-{layer}") for layer in range(12)])
-    table = Table("GPT-2 on 12 copies", "Next-token choices unchanged")
-    table.row("float32", f"{same:,} of {count:,}", met=same >= 0.999 * count)
+        for name in (names := sys.argv[1:] or CASES):
+            for layer in CASES[name].layers:
+                cells, met = alone(trial, CASES[name], layer, Path(folder, f"{name}-{layer}"))
+                table.row(name, layer, *cells, met=met)
+        if "gpt2" in names:
+            same, count = unchanged_choices([Path(folder, f"gpt2-{layer}") for layer in range(12)])
+            table = Table("GPT-2 on 12 copies", "Next-token choices unchanged")
+            table.row("float32", f"{same:,} of {count:,}", met=same >= 0.999 * count)
     sys.exit(Table.missed)

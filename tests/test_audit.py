@@ -57,7 +57,7 @@ def test_the_change_in_normal_outputs_is_on_the_users_inputs():
 
 
 def test_a_size_limit_is_never_a_defence():
-    found = quiet(oracle(weights(16, 4, 0, outputs=16)), 16, max_norm=[8])
+    found = quiet(oracle(weights(24, 4, 0)), 24, max_norm=[8])
     assert (found.rows[1].outcome, found.rows[1].queries) == ("not attempted", 0)
     assert "stopped" not in " ".join(found.summary())
     cut = quiet(oracle(weights(3, 2, 0)), 3, decimals=[4], limit=200)

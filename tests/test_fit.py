@@ -114,12 +114,13 @@ def test_a_head_with_no_scores():
     assert not recovered(oracle(parts), Attention(**parts), 1e-10, method=Fit()).model.W[1].any()
 
 
-@pytest.mark.parametrize("options", [{"method": Fit()}, {"max_norm": 10}])
-def test_a_large_layer_is_refused_at_once(options):
+@pytest.mark.parametrize(("options", "most"), [({"method": Fit()}, 0), ({"max_norm": 10}, 150)])
+def test_a_large_layer_is_refused_at_once(options, most):
+    """Only the probe can show that the output is a scalar, which rules Separation out."""
     counted = Counted(oracle(weights(64, 1, 0)))
     with pytest.raises(RecoveryError, match="at most 1,500 parameters"):
         recover(counted, 64, **options)
-    assert counted.queries == 0
+    assert counted.queries <= most
 
 
 @pytest.mark.parametrize("bad", [{"max_norm": 0}, {"max_norm": 5, "method": Isolation()}])

@@ -18,6 +18,7 @@ from headwise.learners.fit import Fit
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
 from headwise.learners.protocol import Problem
+from headwise.learners.separation import Separation
 from headwise.models.attention import Attention
 from headwise.models.comparison import compare, distance, equivalent
 from headwise.models.distinguishing import distinguish
@@ -42,6 +43,7 @@ __all__ = [
     "Problem",
     "Recovery",
     "RecoveryError",
+    "Separation",
     "Setback",
     "Transformer",
     "audit",

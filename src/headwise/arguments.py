@@ -143,6 +143,10 @@ class Claims:
                 "Raise `max_heads` or leave it out."
             )
 
+    def require_rank_with_bias(self, at_least: int) -> None:
+        """For W with the query bias as one more column, which may account for one."""
+        self.require_rank(at_least - 1)
+
     def require_rank(self, at_least: int) -> None:
         if self.rank is not None and at_least > self.rank:
             raise RecoveryError(

@@ -20,7 +20,7 @@ from headwise.recovery.result import Recovery
 from headwise.recovery.run import started
 from headwise.recovery.tasks import find_attention
 
-TOO_LARGE = "the layer is too large for our method for coarse answers and short tokens"
+TOO_LARGE = "the layer is too large for our methods that work with noisy outputs or short inputs"
 
 
 @dataclass
@@ -126,7 +126,7 @@ class Auditor:
             return "not attempted", "the oracle failed"
         if target.queries and not target.past_probe:
             return "not attempted", "no method of ours could start on such answers"
-        if any(ruled_out(method, self._outline) for method in DEFAULTS):
+        if all(ruled_out(x, replace(self._outline, max_norm=1)) for x in DEFAULTS):
             return "not attempted", TOO_LARGE
         return "not recovered", "no model passed the check"
 

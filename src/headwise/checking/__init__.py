@@ -1,6 +1,7 @@
 """The check on fresh queries. The domain and the noise decide where it looks."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,8 +14,10 @@ from headwise.checking.ties import error_at_ties
 from headwise.checking.verdict import Verdict
 from headwise.errors import Overflow
 from headwise.least_squares.covariance import Fitted
+from headwise.least_squares.matrix_free import refinable
 from headwise.least_squares.size import too_large
 from headwise.models.layer import Layer
+from headwise.models.network import token_size
 from headwise.oracle.access import Access
 from headwise.precision import FLOAT_DIGITS
 from headwise.probing.clipping import within_linear_range
@@ -65,6 +68,10 @@ def _check_short(
         with suppress(Overflow):
             return check_by_residuals(layer, access, findings, tol, rng, current), access
     moderate = within_linear_range(access, findings, rng)
-    if can_fit:
+    coarse = findings.precision > COARSEST
+    if can_fit or (coarse and refinable(layer)):
         return check_by_fit(layer, moderate, findings, tol, rng, fit), moderate
+    if coarse:  # on sharper scores, the oracle's own rounding would be most of the error
+        radius = max(findings.scale, token_size(layer.rounded)) * np.sqrt(layer.dim)
+        moderate = moderate.within(replace(moderate.domain, norm=min(moderate.domain.norm, radius)))
     return check_by_residuals(layer, moderate, findings, tol, rng), moderate

@@ -6,10 +6,11 @@ import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, relative
 from headwise.checking.verdict import LENGTHS, NOISE_SLACK, UNKNOWN, Verdict, verdict, widened
-from headwise.least_squares.covariance import Fitted, with_uncertainty
+from headwise.least_squares.covariance import SAFETY, Fitted, with_uncertainty
 from headwise.least_squares.descent import converged
+from headwise.least_squares.matrix_free import refined
 from headwise.least_squares.samples import Samples
-from headwise.least_squares.size import FINISHING, queries_for
+from headwise.least_squares.size import FINISHING, queries_for, too_large
 from headwise.models.canonical import has_twins, separation
 from headwise.models.layer import Layer, Matrix
 from headwise.models.response import rounding_gain, saturated, soft_inputs, softened
@@ -40,6 +41,10 @@ def check_by_fit(
         fit, uncertainties = _renewed(layer, samples, access.ledger.by_stage["learn"], rng)
     elif fitted:
         fit, uncertainties = fitted.layer, fitted.standard_errors(layer)
+    elif too_large(layer.dim, layer.outputs, len(layer.heads) - 1):
+        # This fit has its own error, from other answers, so the distance errs on the safe side.
+        fit = refined(layer.rounded, access, findings, rng)
+        uncertainties = SAFETY * _distances(layer.rounded, fit)
     else:
         fit, uncertainties = _refit(layer.rounded, samples, rng)
     lengths = [access.domain.length(n) for n in LENGTHS]
@@ -96,12 +101,14 @@ def _refit(
     count = max(least, queries_for(layer, len(dense), FINISHING))
     data = samples.reweighted(layer, samples.at_least(count))
     fit = with_uncertainty(converged(replace(layer, heads=dense), data), data, rng)
-    uncertainties = [
-        max(
-            error,
-            separation(head, near),
-            relative(norm(head.v.dense() - near.v.dense()), head.v.norm),
-        )
-        for head, (near, error) in zip(layer.heads, fit.errors.items(), strict=True)
-    ]
-    return fit.layer, np.array(uncertainties)
+    return fit.layer, np.maximum(list(fit.errors.values()), _distances(layer, fit.layer))
+
+
+def _distances(layer: Layer, near: Layer) -> Array:
+    """How far each head has moved, in its scores or its values."""
+    return np.array(
+        [
+            max(separation(a, b), relative(norm(a.v.dense() - b.v.dense()), a.v.norm))
+            for a, b in zip(layer.heads, near.heads, strict=True)
+        ]
+    )

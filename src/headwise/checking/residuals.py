@@ -5,7 +5,8 @@ import numpy as np
 from headwise.arrays import EPSILON, Array, norm, relative
 from headwise.checking.aiming import AIMED_QUERIES
 from headwise.checking.sampling import Sample, sampler
-from headwise.checking.uncertainty import FollowUp, uncertainty
+from headwise.checking.short_tokens import errors_on_short_tokens, is_wide
+from headwise.checking.uncertainty import SAFETY, FollowUp, uncertainty
 from headwise.checking.verdict import LENGTHS, Verdict, verdict
 from headwise.least_squares.covariance import Fitted
 from headwise.models.layer import Layer
@@ -71,6 +72,10 @@ def judge(
         return relative(missed, norm(np.concatenate([sample.answers[rows] for sample in samples])))
 
     error = float(np.max([*map(group_error, np.unique(labels)), min(EPSILON, findings.noise)]))
-    uncertainties = uncertainty(layer, samples, findings, follow_up, rng, fitted)
+    if follow_up and follow_up.domain.largest_scale < LARGE * findings.scale and is_wide(layer):
+        measured = errors_on_short_tokens(layer.rounded, *follow_up, rng)
+        uncertainties = SAFETY * np.maximum(measured, min(EPSILON, findings.noise))
+    else:
+        uncertainties = uncertainty(layer, samples, findings, follow_up, rng, fitted)
     longest = max(sample.X.shape[1] for sample in samples)
     return verdict(error, uncertainties, findings.noise, longest, tol)

@@ -46,8 +46,8 @@ def uncertainty(
     """
     rounded = layer.rounded
     # Only the norms of a head's outputs matter here, so it may as well have few of them.
-    slim = replace(rounded, heads=tuple(replace(h, v=h.v.narrowed()) for h in rounded.heads))
-    weights = [1 / findings.expected_noise(rounding_gain(slim, sample.X)) for sample in samples]
+    slim = replace(rounded, heads=tuple(replace(h, v=h.v.narrowed) for h in rounded.heads))
+    weights = [1 / findings.expected_noise(rounding_gain(rounded, sample.X)) for sample in samples]
     weights = [weight / max(map(np.max, weights)) for weight in weights]
     largest = follow_up.domain.largest_scale if follow_up else np.inf
     aimer, hidden = Aimer(slim, rng), cache(lambda: cancellation(rounded, largest, rng))

@@ -9,7 +9,8 @@ from headwise.arrays import Array
 LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
 CHECK_LENGTH = 256  # the longest sequence to try, unless the user says otherwise
 NOISE_SLACK = 10  # the probe's figure for the noise is rough, and is taken on softer scores
-UNKNOWN = 0.05  # past this, ten times a head's uncertainty is no useful bound on its error
+UNKNOWN = 0.05  # past this, ten times a head's uncertainty is a poor bound on its error
+UNKNOWN_IF_COARSE = 0.3  # past this, not even a head's presence is shown
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ def error_limit(noise: float, tol: float | None) -> float:
     return float(min(noise ** (1 / 3), 0.1)) if tol is None else tol
 
 
+def uncertainty_limit(noise: float) -> float:
+    """Coarse answers cannot confirm a head as closely, so from a noise of 1e-4 the limit rises."""
+    return float(np.clip(5 * np.sqrt(noise), UNKNOWN, UNKNOWN_IF_COARSE))
+
+
 def verdict(
     error: float, uncertainties: Array, noise: float, length: int, tol: float | None
 ) -> Verdict:
@@ -45,7 +51,7 @@ def verdict(
     objection = None
     if not error <= limit:
         objection = f"the model's outputs are off by {error:.1e}, and tol is {limit:.1e}"
-    elif not np.all(uncertainties <= UNKNOWN):
+    elif not np.all(uncertainties <= uncertainty_limit(noise)):
         h = int(np.argmax(uncertainties))
         objection = (
             f"the answers do not confirm head {h}: its uncertainty is {uncertainties[h]:.1e}"

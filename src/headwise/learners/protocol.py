@@ -117,7 +117,7 @@ class Outline:
     """What may be known of a problem before any query."""
 
     dim: int
-    outputs: int = 1
+    outputs: int | None = None
     max_norm: float = np.inf
     heads: int | None = None
 
@@ -128,6 +128,7 @@ def ruled_out(learner: Learner, outline: Outline) -> str | None:
     return reason
 
 
-def suits(learner: Learner, problem: Problem) -> bool:
-    """Whether the learner is worth trying when nobody asked for it, by its own `suits`."""
-    return bool(getattr(learner, "suits", lambda _: True)(problem))
+def priority(learner: Learner, problem: Problem) -> float | None:
+    """Among several learners the highest is tried first, and one that gives None is left out."""
+    rank: float | None = getattr(learner, "priority", lambda _: 0)(problem)
+    return rank

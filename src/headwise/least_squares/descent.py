@@ -55,7 +55,7 @@ def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) 
         solve = (_by_svd if len(scales) <= SMALL else _by_gram)(J, now)
         while True:
             step = np.clip(solve(damping)[0] / scales, -LONGEST, LONGEST)
-            trial, then = _with_best_values(tangent.moved(step), data)
+            trial, then = with_best_values(tangent.moved(step), data)
             if norm(then) < norm(now):
                 break
             damping *= 8
@@ -74,7 +74,7 @@ def converged(layer: Layer, data: Data) -> Layer:
     return descend(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
 
 
-def _with_best_values(layer: Layer, data: Data) -> tuple[Layer, Array]:
+def with_best_values(layer: Layer, data: Data) -> tuple[Layer, Array]:
     """The values enter linearly. Solving for them anew lets a step follow a curved valley."""
     q = np.column_stack([data.X[:, -1], np.ones(len(data.X))])
     design = data.weights * np.hstack([*(head.mean_token(data.X) for head in layer.heads), q])

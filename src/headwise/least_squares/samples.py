@@ -13,14 +13,18 @@ from headwise.probing.findings import Findings
 
 
 class Samples:
-    def __init__(self, access: Access, findings: Findings, rng: np.random.Generator) -> None:
+    def __init__(
+        self, access: Access, findings: Findings, rng: np.random.Generator, up_to: float = 0
+    ) -> None:
+        """Tokens are drawn at the probe's scale and a little above, or `up_to` this size."""
         self._access, self._findings, self._rng = access, findings, rng
+        # At d = 1, heads differ in sharpness alone.
+        self._octaves = max(1.5 + 2 / access.dim**2, np.log2(max(up_to / findings.scale, 1)))
         self._X, self._answers = np.empty((0, 3, access.dim)), np.empty((0, len(findings.offset)))
 
     def draw(self, count: int, length: int) -> Array:
         """Fresh tokens from soft to fairly sharp, with short entries that half precision holds."""
-        octaves = 1.5 + 2 / self._access.dim**2  # at d = 1, heads differ in sharpness alone
-        sizes = self._findings.scale * 2 ** self._rng.uniform(0, octaves, (count, 1, 1))
+        sizes = self._findings.scale * 2 ** self._rng.uniform(0, self._octaves, (count, 1, 1))
         mantissa, exponent = np.frexp(self._access.domain.sample(count, length, sizes, self._rng))
         return np.asarray(np.ldexp(np.trunc(mantissa * 256) / 256, exponent))
 

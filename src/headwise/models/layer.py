@@ -44,6 +44,7 @@ class Matrix:
     def dense(self) -> Array:
         return reduce(np.matmul, self.factors)
 
+    @cached_property
     def narrowed(self) -> Matrix:
         """A matrix that gives rows the same lengths and angles, with as few columns as it can."""
         return self if len(self.factors) == 1 else Matrix(self.T._core().T)

@@ -1,5 +1,7 @@
 """Where a model's heads are soft, and how its output responds there to small changes."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from headwise.arrays import Array, dots, lengths, norm
@@ -59,7 +61,8 @@ def rounding_gain(layer: Layer, X: Array) -> Array:
     """
     sizes = lengths(X) / np.sqrt(layer.dim)
     variance = norm(layer.offset) ** 2 + (sizes[:, -1] * norm(layer.skip)) ** 2
-    for head in layer.heads:
+    # Only the norms of a head's outputs matter here, so it may as well have few of them.
+    for head in (replace(head, v=head.v.narrowed) for head in layer.heads):
         values = dots(head.weights(X), sizes) * head.v.norm
         # A key is rounded at the size of its terms, even where they cancel.
         keys = np.hypot(head.W.norm * sizes[:, -1], norm(head.bias))

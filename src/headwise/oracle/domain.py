@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headwise.arrays import Array, lengths
+from headwise.arrays import Array, dots, lengths
 from headwise.errors import OutsideDomain
 
 INSIDE = 1 - 1e-9  # so that rounding cannot take a norm past its limit
@@ -28,6 +28,11 @@ class Domain:
         """The largest standard deviation at which most normal tokens fit."""
         return float(min(self.norm / np.sqrt(self.dim), self.entry) / 2)
 
+    @property
+    def radius(self) -> float:
+        """About the length of the longest token that fits in a random direction."""
+        return float(min(self.norm, self.entry * np.sqrt(self.dim / np.log(8 * self.dim**2))))
+
     def length(self, wanted: int) -> int:
         """The nearest length that is allowed."""
         return min(wanted, self.max_length or wanted)
@@ -46,6 +51,19 @@ class Domain:
         """Scale down all the tokens alike until they fit, which keeps their linear relations."""
         excess = float(self._excess(X).max())
         return X / 2 ** np.ceil(np.log2(excess)) if excess > 1 else X
+
+    def room(self, centre: Array, steps: Array) -> Array:
+        """The share of each step, at most 1, that can be taken from `centre` without leaving."""
+        share = np.ones(steps.shape[:-1])
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            if self.norm < np.inf:
+                along, square = dots(centre, steps), dots(steps, steps)
+                spare = (INSIDE * self.norm) ** 2 - dots(centre, centre)
+                share = np.fmin(share, (np.sqrt(along**2 + square * spare) - along) / square)
+            if self.entry < np.inf:
+                gaps = INSIDE * self.entry - np.sign(steps) * centre
+                share = np.fmin(share, (gaps / np.abs(steps)).min(axis=-1))
+        return share
 
     def contains(self, X: Array) -> bool:
         return self._violation(X) is None

@@ -99,6 +99,7 @@ class Gateway:
         return each * (self.workers.count if self.workers else 1)
 
     def _answers(self, X: Array) -> Array:
+        self.domain.require(X)  # the user's limits hold whatever a view makes of its domain
         self.ledger.require_budget(len(X))
         return self._replay.answers(X, self._fresh)
 

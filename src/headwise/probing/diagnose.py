@@ -16,7 +16,8 @@ from headwise.probing.findings import COARSEST, Findings
 Rule = Callable[[Subject], str | None]
 
 BEYOND_NOISE = 100  # noise seen at a few points can be well below its typical size
-GROSS = 0.03  # of what varies in the outputs: above bfloat16's rounding, below dropout's effect
+GROSS = 0.03  # of what varies in the outputs: above bfloat16's rounding
+RANDOM = 0.1  # between two answers: noise of 7%, and a dropout of even 0.01 gives more
 RANGE = 1e100  # for the outputs' size and its inverse, since their squares must fit in a float
 SHORT, LONG = 9, 96  # tokens: the most that the probe sends, and enough to show top-64
 UNKNOWN = "The cause is unknown."
@@ -38,17 +39,17 @@ def require_repeatable(
     access: Access, X: Array, answers: Array, jitter: float, variation: float
 ) -> None:
     """`jitter` is how far the answers to X moved when it was asked again."""
-    if GROSS * variation >= jitter > 1e-5 * variation:
+    if RANDOM * variation >= jitter > 1e-5 * variation:
         # A large skip may hide it, so look at what the other tokens add, if they add anything.
         context = rms(answers - access.ask(X[:, -1:]))
         variation = context if context > 2 * jitter else variation
-    if jitter > GROSS * variation:
+    if jitter > RANDOM * variation:
         raise OracleError(
             "The oracle's answers to the same batch differ by "
             f"{relative(jitter, variation):.0%}. "
             "Dropout does this, as does any other randomness. If it is on, call `.eval()` on the "
             "module, or use headwise.from_torch. "
-            f"Noise is taken only up to {GROSS:.0%} of what varies in the answers."
+            f"Noise is taken only up to {RANDOM / 2**0.5:.0%} of what varies in the answers."
         )
 
 

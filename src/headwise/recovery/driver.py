@@ -8,7 +8,7 @@ import numpy as np
 from headwise.arguments import Claims
 from headwise.checking.verdict import Verdict
 from headwise.errors import BudgetExceeded, LateSetback, RecoveryError, Setback
-from headwise.learners.protocol import Learner, Outline, Problem, ruled_out, suits
+from headwise.learners.protocol import Learner, Outline, Problem, priority, ruled_out
 from headwise.models.base import Model, attention_of
 from headwise.oracle.ledger import Ledger
 from headwise.recovery.failures import Failures, best_rejected, no_model, require_hope
@@ -27,9 +27,7 @@ def learn_and_check(
     failures: list[Failures] = []
     outline = Outline(problem.dim, problem.outputs, problem.access.domain.norm, problem.heads)
     try:
-        for method in methods:
-            if len(methods) > 1 and not suits(method, problem):
-                continue
+        for method in _in_order(methods, problem):
             if len(failures) == 1:
                 require_hope(problem, failures)
             failures.append(failed := Failures(name_of(method)))
@@ -41,6 +39,13 @@ def learn_and_check(
     except RecoveryError as error:
         error.partial = error.partial or best_rejected(failures)
         raise
+
+
+def _in_order(methods: Sequence[Learner], problem: Problem) -> Sequence[Learner]:
+    if len(methods) == 1:
+        return methods
+    ranked = [(rank, x) for x in methods if (rank := priority(x, problem)) is not None]
+    return [method for _, method in sorted(ranked, key=lambda pair: -pair[0])]
 
 
 def _attempts(

@@ -11,7 +11,7 @@ from headwise.probing.diagnose import NO_SIGN, after_learning, before_another_me
 from headwise.recovery.result import Recovery
 
 NO_MODEL = "No model passed the check"
-HINT = "`.partial` on this error holds the best model, and `tol` sets what passes."
+HINT = "`.partial` on this error holds the best model, and `tol` sets the output error that passes."
 
 
 @dataclass

@@ -7,8 +7,9 @@ from headwise.learners.fit import Fit
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
 from headwise.learners.protocol import Learner, Outline, ruled_out
+from headwise.learners.separation import Separation
 
-DEFAULTS: tuple[Learner, ...] = (Interpolation(), Isolation(), Fit())  # in the order they are tried
+DEFAULTS: tuple[Learner, ...] = (Interpolation(), Separation(), Isolation(), Fit())
 FROM_LABELS = Fit()
 
 

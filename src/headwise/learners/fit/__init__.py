@@ -24,7 +24,10 @@ class Fit:
     """Least squares, for noisy or rounded outputs and bounded inputs. Small layers only."""
 
     def rules_out(self, outline: Outline) -> str | None:
-        return too_large(outline.dim, outline.outputs, outline.heads)
+        return too_large(outline.dim, outline.outputs or 1, outline.heads)
+
+    def priority(self, problem: Problem) -> float:
+        return -2  # it is the slowest
 
     def learn(self, problem: Problem) -> Attention:
         samples, findings, rng = problem.once(_samples), problem.findings, problem.rng

@@ -44,8 +44,8 @@ class Interpolation:
     def rules_out(self, outline: Outline) -> str | None:
         return "it cannot work within so low a max_norm" if outline.max_norm < LARGE else None
 
-    def suits(self, problem: Problem) -> bool:
-        return problem.findings.digits >= AMPLE and problem.outputs == 1
+    def priority(self, problem: Problem) -> float | None:
+        return 2 if problem.findings.digits >= AMPLE and problem.outputs == 1 else None
 
     def learn(self, problem: Problem) -> Attention:
         # The pilot counts as probing, so that the "learn" stage is the paper's own count.

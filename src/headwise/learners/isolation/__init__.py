@@ -4,19 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headwise.arrays import Array, orthonormal
+from headwise.arrays import orthonormal
 from headwise.errors import Setback
 from headwise.learners.isolation.anchored_scores import SMALL, read_anchored_scores
 from headwise.learners.isolation.jumps import find_jumps
 from headwise.learners.isolation.keys import rough_keys
-from headwise.learners.isolation.mixed_scores import read_mixed_scores
-from headwise.learners.isolation.mixtures import find_mixer
 from headwise.learners.isolation.pairs import Pairs
 from headwise.learners.isolation.polish import MAX_PARAMETERS, polish, polish_queries
 from headwise.learners.isolation.values import find_values
 from headwise.learners.protocol import Outline, Problem
+from headwise.learners.scores.mixtures import find_mixer
+from headwise.learners.scores.reading import constant_key, read_mixed_scores
 from headwise.models.attention import Attention, wrap
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.layer import Layer
 from headwise.precision import FLOAT_DIGITS
 from headwise.probing.findings import COARSEST, LARGE
 
@@ -72,29 +72,21 @@ class _Isolator:
     def attempt(self, number: int, will_polish: bool) -> Layer:
         d, rng = self.access.dim, self.rng
         q = min(1, 4 * self.findings.scale) * LASTS[number] * rng.standard_normal(d)
-        g = Pairs(self.access, self.findings, self.linear, q, orthonormal(d, d, rng))
+        g = Pairs(self.access, self.findings, self.linear, q, orthonormal(d, d, rng), rng)
         jumps = find_jumps(g, g.far * REACHES[number % len(REACHES)], rng)
         dense = len(jumps.angles) * d * (d + 1)
         polishing = int(1.3 * dense) + 150 if dense < MAX_PARAMETERS * will_polish else 0
         self.access.ledger.expect(dense + len(jumps.angles) * (7 * d + 60) + polishing)
         keys = rough_keys(g, jumps)
         values = find_values(g, jumps, keys, rng)
-        heads = [_constant_key(*pair) for pair in zip([*keys, np.zeros(d)], values, strict=False)]
+        heads = [constant_key(*pair) for pair in zip([*keys, np.zeros(d)], values, strict=False)]
         self.claims.require_heads(len(heads))
 
         # Mixing is far cheaper. Anchors bear a large bias better, so they follow if it fails.
         if heads and not self._mixed and (mixer := find_mixer(g, values, g.basis, g.basis.T)):
             self._mixed = True
-            read_mixed_scores(mixer, heads, self._on_rank)
+            read_mixed_scores(mixer, heads, self.claims.require_rank_with_bias)
         else:
-            read_anchored_scores(g, heads, self._on_rank, polishing, rng)
+            read_anchored_scores(g, heads, self.claims.require_rank_with_bias, polishing, rng)
         skip = self.linear - sum(head.v.dense() for head in heads)
         return Layer(tuple(heads), skip, self.findings.offset)
-
-    def _on_rank(self, rank: int) -> None:
-        self.claims.require_rank(rank - 1)  # the query bias may account for one
-
-
-def _constant_key(key: Array, value: Matrix) -> Head:
-    d = len(key)
-    return Head(Matrix(np.zeros((d, 0)), np.zeros((0, d))), key, value)

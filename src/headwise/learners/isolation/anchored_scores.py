@@ -11,12 +11,11 @@ from headwise.errors import Setback
 from headwise.learners.isolation.anchors import LEAN, anchor_rows
 from headwise.learners.isolation.grid import Grid
 from headwise.learners.isolation.pairs import ROUNDS, SOFT, Pairs, score, share, slopes
-from headwise.learners.scores.low_rank import most_informative_rows, read_low_rank
+from headwise.learners.scores.low_rank import SPARE, most_informative_rows, read_low_rank
 from headwise.models.layer import Head, Matrix
 
 PILOT = 8  # pairs of a row and a step that set the steps' length and show the noise
 SPREAD = 0.8  # the RMS change of score that steps aim for
-SPARE = 4  # columns past the rank: they show that the span has stopped growing, and steady it
 FIRST = 10  # columns read at once; a matrix this narrow is read whole
 SMALL = 12  # up to this dimension, the polish mends what extra readings would
 

@@ -8,40 +8,15 @@ from scipy.special import logit
 
 from headwise.arrays import Array, dots, rms
 from headwise.errors import Setback
-from headwise.oracle.access import Access
-from headwise.probing.findings import Findings
+from headwise.learners.scores.differences import Differences
 
 SOFT = 4.0  # a score past this is read with over 14 times the noise, so it is asked again
 ROUNDS = 12  # of asking again; each takes a step to about a tenth, or less
 
 
 @dataclass(frozen=True)
-class Pairs:
+class Pairs(Differences):
     """Answers to [q + u, q], less the answer to [q]:  g(u) = Σ_h (u·v_h) σ(u·k_h(q))."""
-
-    access: Access
-    findings: Findings
-    linear: Array  # (d, k): the answer to [q] is q @ linear + offset
-    q: Array
-    basis: Array  # (d, d): random orthonormal directions to step along
-
-    def __call__(self, u: Array, copies: int = 1) -> Array:
-        """g for u of any leading shape. More copies of q lower every score by ln(copies)."""
-        flat, alone = u.reshape(-1, len(self.q)), self.alone(self.q)
-        answers, count = np.empty((len(flat), len(alone))), self.access.chunk(1 + copies)
-        for at in range(0, len(flat), count):
-            X = np.empty((len(flat[at : at + count]), 1 + copies, len(self.q)))
-            X[:, 1:] = self.q
-            np.add(self.q, flat[at : at + count], out=X[:, 0])
-            np.subtract(self.ask(X), alone, out=answers[at : at + count])
-        return answers.reshape(*u.shape[:-1], -1)
-
-    def ask(self, X: Array) -> Array:
-        answers = self.access.ask_scratch(X.reshape(-1, *X.shape[-2:]))
-        return answers.reshape(*X.shape[:-2], -1)
-
-    def alone(self, q: Array) -> Array:
-        return np.asarray(q @ self.linear + self.findings.offset)
 
     @property
     def unit(self) -> float:

@@ -6,10 +6,10 @@ import numpy as np
 
 from headwise.arrays import Array, dots, norm, rms, svd, unit
 from headwise.errors import Setback
-from headwise.learners.isolation.anchored_scores import SPARE
 from headwise.learners.isolation.cones import deepest, room
 from headwise.learners.isolation.jumps import VISIBLE, Jumps
 from headwise.learners.isolation.pairs import Pairs
+from headwise.learners.scores.low_rank import SPARE
 from headwise.models.layer import Matrix
 
 TRIALS = 24  # random directions on which the heads found must explain g

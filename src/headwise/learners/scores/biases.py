@@ -6,8 +6,15 @@ import numpy as np
 
 from headwise.arrays import Array, norm, svd
 from headwise.errors import Setback
-from headwise.learners.isolation.mixtures import HARD, PILOT, SPREAD, Mixer, find_mixer, largest_rms
-from headwise.learners.isolation.pairs import ROUNDS
+from headwise.learners.scores.mixtures import (
+    HARD,
+    PILOT,
+    ROUNDS,
+    SPREAD,
+    Mixer,
+    find_mixer,
+    largest_rms,
+)
 from headwise.models.layer import Head, Matrix
 
 OPPOSED = 16  # steps that also go the other way, whose mean is a quiet reading at q
@@ -32,14 +39,16 @@ def fitting(mixer: Mixer, chosen: Array, size: float) -> tuple[float, Array]:
     raise Setback("the attention weights are not a softmax of linear scores")
 
 
-def clear_of_biases(mixer: Mixer, chosen: Array, size: float, wanted: float) -> Mixer | None:
+def clear_of_biases(
+    mixer: Mixer, chosen: Array, size: float, wanted: float, most: int
+) -> Mixer | None:
     """A mixer whose rows are short along the biases alone, so that they can be `wanted` long."""
     basis, d = mixer.g.basis, len(mixer.dual)
     _, sizes, axes = svd(read_biases(mixer, chosen, size) * wanted / (np.sqrt(d) * SPREAD))
     stretch = np.hypot(1, sizes)
     rows = basis + (basis @ axes.T * (1 / stretch - 1)) @ axes
     dual = basis.T + (axes.T * (stretch - 1)) @ (axes @ basis.T)
-    return find_mixer(mixer.g, mixer.values, rows, dual, most=4)
+    return find_mixer(mixer.g, mixer.values, rows, dual, most)
 
 
 def read_along_biases(
@@ -66,7 +75,7 @@ def read_along_biases(
 
 def _slopes(mixer: Mixer, row: int, chosen: Array, heads: list[Head], size: float) -> Array:
     """uᵀW for one row u and each head; empty if a head stays saturated."""
-    u, basis = size * mixer.rows[row, 0], mixer.g.basis
+    u, basis = size * mixer.rows[row, 0] / np.sqrt(2), mixer.g.basis
 
     def scores(last: Array) -> Array:
         return np.asarray(mixer.scores(np.array([row]), last, size)[0, :, :, 0][:, chosen])

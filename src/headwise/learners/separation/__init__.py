@@ -1,0 +1,98 @@
+"""Separation: the heads of a layer with vector outputs, from short tokens."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headwise.arrays import Array, orthonormal
+from headwise.errors import LateSetback, Setback
+from headwise.learners.protocol import Outline, Problem
+from headwise.learners.scores.differences import Differences
+from headwise.learners.scores.effort import is_coarse
+from headwise.learners.scores.mixtures import find_mixer
+from headwise.learners.scores.reading import constant_key, read_mixed_scores
+from headwise.learners.separation.keys import FREE, MAX_HEADS, find_keys
+from headwise.learners.separation.scales import choose_last_token
+from headwise.learners.separation.values import find_values
+from headwise.least_squares.matrix_free import refinable, refined
+from headwise.models.attention import Attention, wrap
+from headwise.models.layer import Head, Layer
+from headwise.oracle.views import averaged
+from headwise.probing.findings import LARGE
+
+ATTEMPTS = 3
+NARROWEST = 8  # tokens and outputs. On narrower layers, the other methods go first.
+WIDE = 128  # from this dimension on, Separation asks fewer queries than Isolation
+LINEAR_REPEATS = 8  # of coarse answers to single tokens, since their error is in every reading
+ADVICE = (
+    f"It takes up to {MAX_HEADS} heads, and fewer than the tokens or the outputs are wide. "
+    "Heads that are nearly equal, or far fainter than the rest, may be beyond it."
+)
+
+
+@dataclass(frozen=True)
+class Separation:
+    """The learner for vector outputs. It needs only short tokens, and bears half precision."""
+
+    def rules_out(self, outline: Outline) -> str | None:
+        heads = outline.heads or 1
+        if heads > min(MAX_HEADS, outline.dim - FREE):
+            return f"it takes at most {MAX_HEADS} heads, and {FREE} fewer than the dimension"
+        if outline.outputs is not None and outline.outputs < max(heads, 2):
+            return "it needs vector outputs, with at least one for each head"
+        return None
+
+    def priority(self, problem: Problem) -> float | None:
+        findings, narrowest = problem.findings, min(problem.dim, problem.outputs)
+        if narrowest < NARROWEST:
+            return None if problem.outputs == 1 else -3
+        if is_coarse(findings) or problem.access.domain.largest_scale < LARGE * findings.scale:
+            return 1
+        # Isolation's large tokens leave absolute noise behind, and it polishes small layers.
+        absolute = findings.ordinary_noise > 30 * findings.precision
+        return 1 if narrowest >= WIDE and not absolute else -1
+
+    def learn(self, problem: Problem) -> Attention:
+        access, findings, rng, d = problem.access, problem.findings, problem.rng, problem.dim
+        linear = problem.once(_read_linear)
+        problem.attempts, problem.advice = ATTEMPTS, ADVICE
+        access.ledger.expect(20 * d + 1000)
+        g = Differences(access, findings, linear, np.zeros(d), orthonormal(d, d, rng), rng)
+        g, soft = choose_last_token(g)
+        if not len(keys := find_keys(g, soft)):
+            return wrap(_layer(g, []))
+        heads = list(map(constant_key, keys, find_values(g, keys, soft)))
+        faint = soft > access.domain.radius
+        finishing = (faint or is_coarse(findings)) and refinable(_layer(g, heads))
+        try:
+            _read_scores(g, heads, problem)
+        except Setback:
+            if not finishing:  # which can start from the keys alone, if the heads are faint
+                raise
+        # Each stage passes its errors on to the next, and least squares on everything removes them.
+        layer = _layer(g, heads)
+        return wrap(refined(layer, access, findings, rng) if finishing else layer)
+
+
+def _read_linear(problem: Problem) -> Array:
+    """The answer to one token is token @ linear + offset."""
+    findings, d, domain = problem.findings, problem.dim, problem.access.domain
+    size = min(
+        max(32 * findings.scale, findings.large_scale / LARGE) * np.sqrt(d), 0.999 * domain.radius
+    )
+    X = domain.shrink(size * orthonormal(d, d, problem.rng))
+    repeats = LINEAR_REPEATS if is_coarse(findings) else 1
+    access = averaged(problem.access, repeats, findings.precision, problem.rng)
+    return np.asarray(
+        X.T @ (access.ask(X[:, None], extreme=True) - findings.offset) / (X[0] @ X[0])
+    )
+
+
+def _read_scores(g: Differences, heads: list[Head], problem: Problem) -> None:
+    if not (mixer := find_mixer(g, [head.v for head in heads], g.basis, g.basis.T)):
+        raise LateSetback("the heads' values overlap too much to be told apart in one answer")
+    read_mixed_scores(mixer, heads, problem.claims.require_rank_with_bias)
+
+
+def _layer(g: Differences, heads: list[Head]) -> Layer:
+    return Layer(tuple(heads), g.linear - sum(head.v.dense() for head in heads), g.findings.offset)

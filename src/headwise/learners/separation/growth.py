@@ -1,0 +1,73 @@
+"""Counting the heads on a slice: add heads while they explain more than noise would."""
+
+import numpy as np
+
+from headwise.arrays import Array, lengths, norm
+from headwise.learners.separation.slices import SliceFit
+from headwise.probing.findings import COARSEST
+
+CANDIDATES = 12  # random keys tried for each head that is added
+KIN = (-1, 0.5, 2)  # multiples of a known key, which may stand in for such a head
+PENALTY = 2.5  # a head must explain this many times what its parameters would fit of pure noise
+AT_NOISE = 30  # the largest misfit that the probe's rough figure for the noise allows
+ROUGH, FINE = (12, 0.97), (40, 0.999)  # steps of descent, and the share of misfit that ends it
+
+
+def search(fit: SliceFit, most: int, patience: int, rng: np.random.Generator) -> SliceFit:
+    """Grow up to `most` heads, until `patience` tries in a row gain nothing. Then prune."""
+    failures = 0
+    while failures < (1 if _exact(fit) else patience) and len(fit.keys) < most:
+        trial = fit
+        for _ in range(min(1 + failures, most - len(fit.keys))):
+            trial = _with_one_more(trial, rng)
+        if _better(trial := trial.descended(*ROUGH), fit):
+            fit, failures = trial, 0
+            # A spare head opens a way out of a false minimum, and is then no longer needed.
+            if fit.removal_costs().min() < _threshold(fit) * fit.misfit**2:
+                fit = pruned(fit)
+        else:
+            failures += 1
+    return pruned(fit.descended(*FINE)).descended(*FINE)
+
+
+def pruned(fit: SliceFit) -> SliceFit:
+    while len(fit.keys):
+        keys = np.delete(fit.keys, fit.removal_costs().argmin(), axis=0)
+        if _better(fit, trial := SliceFit(fit.data, keys).descended(*ROUGH)):
+            break
+        fit = trial
+    return fit
+
+
+def _exact(fit: SliceFit) -> bool:
+    return fit.data.precision < COARSEST and fit.over_noise < AT_NOISE
+
+
+def _better(fit: SliceFit, than: SliceFit) -> bool:
+    extra = len(fit.keys) - len(than.keys)
+    left = max(fit.misfit, fit.data.noise / AT_NOISE)  # any less is luck, as on a linear oracle
+    return bool(than.misfit**2 > (1 + extra * _threshold(fit)) * left**2)
+
+
+def _threshold(fit: SliceFit) -> float:
+    """The share of the squared misfit that one head must explain."""
+    count, p = fit.data.steps.shape
+    if _exact(fit):  # rounding has patterns of its own, which a head could partly fit
+        return 1.0
+    if fit.over_noise < AT_NOISE:
+        energy = lengths(fit.residual) ** 2  # a few noisy answers are easier to fit than many
+        count = energy.sum() ** 2 / (energy @ energy)
+        return float(PENALTY * (p + 1) / count * len(energy) / (len(energy) - fit.span.shape[1]))
+    return float(PENALTY * (p + 1) / max(count - fit.span.shape[1], p))
+
+
+def _with_one_more(fit: SliceFit, rng: np.random.Generator) -> SliceFit:
+    steps, keys = fit.data.steps, fit.keys
+    # Each random key has scores of about one on some step, whatever the steps' shape.
+    drawn: Array = rng.standard_normal((CANDIDATES, steps.shape[1])) / np.sqrt(np.mean(steps**2, 0))
+    drawn *= norm(steps) / np.sqrt(steps.size) / rng.choice(lengths(steps), (CANDIDATES, 1))
+    near = keys + 0.3 * lengths(keys)[:, None] * rng.standard_normal(keys.shape) / np.sqrt(
+        keys.shape[1]
+    )
+    candidates = np.vstack([drawn, near, *(factor * keys for factor in KIN)])
+    return SliceFit(fit.data, np.vstack([keys, candidates[fit.gains(candidates).argmax()]]))

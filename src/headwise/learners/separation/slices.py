@@ -1,0 +1,145 @@
+"""Telling the heads apart on a slice: steps from q in the span of a few directions.
+
+With ξ a step's coordinates, the answer to [q + u, q, q], less that to [q], is
+
+    Σ_h σ(ξ·κ_h − ln 2) · ξ A_h
+
+where κ_h is head h's key on the slice and A_h its values there. The A_h enter linearly, so only
+the κ_h are searched for. This is variable projection (Golub and Pereyra), with Kaufman's Jacobian.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import qr, solve_triangular
+from scipy.special import expit
+
+from headwise.arrays import Array, lengths, norm
+from headwise.learners.scores.differences import Differences
+
+COPIES = 2  # of q. With one, a head could not be told from its negative beside a uniform head.
+WIDEST = 96  # outputs that the search keeps: the principal ones
+
+
+@dataclass(frozen=True)
+class Slice:
+    basis: Array  # (p, d), orthonormal
+    steps: Array  # (N, p): the coordinates ξ
+    answers: Array  # (N, k)
+    weights: Array  # (N, 1): one over each answer's noise, up to a constant
+    precision: float
+    noise: float  # the misfit that the probe's figures lead one to expect
+
+    @classmethod
+    def ask(cls, g: Differences, basis: Array, steps: Array) -> "Slice":
+        steps = g.fitting(steps @ basis) @ basis.T
+        answers, sizes = g(steps @ basis, COPIES), lengths(steps)
+        # Rounding grows with the step, from a floor that the last token and the offset set.
+        gain = np.median(lengths(answers) / sizes) or 1
+        floor = max(norm(g.q), norm(g.alone(g.q)) / gain)
+        weights = 1 / np.hypot(sizes, floor)
+        noise = g.findings.precision * np.hypot(lengths(answers), gain * floor)
+        return cls(
+            basis, steps, answers, weights[:, None], g.findings.precision, norm(weights * noise)
+        )
+
+    @cached_property
+    def target(self) -> Array:
+        weighted = self.weights * self.answers
+        if weighted.shape[1] <= WIDEST:
+            return np.asarray(weighted)
+        return np.asarray(weighted @ np.linalg.eigh(weighted.T @ weighted)[1][:, -WIDEST:])
+
+    def shares(self, keys: Array) -> Array:
+        """Each head's attention to the step's token, (N, H)."""
+        return np.asarray(expit(self.steps @ keys.T - np.log(COPIES)))
+
+    def features(self, keys: Array) -> Array:
+        """(N, H, p), weighted."""
+        return np.asarray(self.shares(keys)[:, :, None] * (self.weights * self.steps)[:, None])
+
+
+class SliceFit:
+    """The best values for the given keys (H, p), and what they leave of the answers."""
+
+    def __init__(self, data: Slice, keys: Array) -> None:
+        self.data, self.keys, count = data, keys, len(data.steps)
+        # The last column takes up the rounding in the answer to [q].
+        design = np.hstack([data.features(keys).reshape(count, -1), data.weights])
+        # This ridge stops two heads from fitting the noise with huge, opposite values.
+        ridge = data.precision * np.append(
+            np.tile(_column_sizes(data), len(keys)), data.weights.mean()
+        )
+        span, self._triangle = qr(
+            np.vstack([design, np.diag(ridge)]), mode="economic", check_finite=False
+        )
+        self.span = span[:count]
+        self._along = self.span.T @ data.target
+        self.residual = data.target - self.span @ self._along
+        self.misfit = norm(self.residual)
+        self.over_noise = self.misfit / (data.noise or 1e-300)
+
+    def values(self) -> Array:
+        """The A_h for every output, (H, p, k)."""
+        return self._solved(self.span.T @ (self.data.weights * self.data.answers))
+
+    def descended(self, steps: int, stall: float) -> "SliceFit":
+        """After Levenberg–Marquardt on the keys, until a step leaves over `stall` of the misfit."""
+        fit, damping = self, 1e-3
+        for _ in range(steps if len(self.keys) else 0):
+            curvature, gradient = fit._normal_equations()
+            scales = np.diag(curvature.diagonal() + 1e-9 * curvature.diagonal().mean() + 1e-300)
+            for _ in range(6):
+                step = np.linalg.solve(curvature + damping * scales, gradient)
+                trial = SliceFit(fit.data, fit.keys + step.reshape(fit.keys.shape))
+                if trial.misfit < fit.misfit:
+                    break
+                damping *= 10
+            else:
+                break
+            left, fit, damping = trial.misfit / fit.misfit, trial, max(damping / 10, 1e-14)
+            if left > stall:
+                break
+        return fit
+
+    def removal_costs(self) -> Array:
+        """How far the squared misfit would rise without each head, if the other keys stayed."""
+        inverse = solve_triangular(self._triangle, np.eye(len(self._triangle)))[:-1]
+        spans = np.linalg.qr(inverse.reshape(*self.keys.shape, -1).mT)[0]
+        return np.asarray(np.sum((spans.mT @ self._along) ** 2, axis=(1, 2)))
+
+    def gains(self, candidates: Array) -> Array:
+        """How far the squared misfit would fall with each of these keys, if the others stayed."""
+        new = self.data.features(candidates)
+        flat = new.reshape(len(new), -1)
+        new = (flat - self.span @ (self.span.T @ flat)).reshape(new.shape).swapaxes(0, 1)
+        return np.asarray(np.sum((np.linalg.qr(new)[0].mT @ self.residual) ** 2, axis=(1, 2)))
+
+    def _solved(self, along: Array) -> Array:
+        return solve_triangular(self._triangle, along)[:-1].reshape(
+            *self.keys.shape, along.shape[1]
+        )
+
+    def _normal_equations(self) -> tuple[Array, Array]:
+        (H, p), xi, shares = self.keys.shape, self.data.steps, self.data.shares(self.keys)
+        A = self._solved(self._along)
+        # By key entry (h, a), the answers move by  by_key[n, h, a] · ξ A_h.
+        by_key = (self.data.weights * shares * (1 - shares))[:, :, None] * xi[:, None]
+        carried = (xi @ A).swapaxes(0, 1)
+        gradient = np.einsum("nha,nh->ha", by_key, (carried @ self.residual[:, :, None])[..., 0])
+        overlaps, flat = carried @ carried.mT, by_key.reshape(len(xi), -1)
+        curvature = np.vstack(
+            [by_key[:, h].T @ (flat * overlaps[:, h].repeat(p, axis=1)) for h in range(H)]
+        )
+        # What a change in the values could do as well is taken out.
+        a, j = np.triu_indices(p)
+        pairs = (by_key[:, :, a] * xi[:, None, j]).reshape(len(xi), -1)
+        along = np.empty((self.span.shape[1], H, p, p))
+        along[:, :, a, j] = along[:, :, j, a] = (self.span.T @ pairs).reshape(len(along), H, -1)
+        absorbed = (along.transpose(1, 2, 0, 3).reshape(H, -1, p) @ A).reshape(H * p, -1)
+        return curvature - absorbed @ absorbed.T, gradient.ravel()
+
+
+def _column_sizes(data: Slice) -> Array:
+    return np.asarray(np.sqrt(np.mean((data.weights * data.steps) ** 2, axis=0)))

@@ -1,0 +1,79 @@
+"""Gauss–Newton with no Jacobian in memory, for a good model that is too large for `descent`."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.sparse.linalg import LinearOperator, lsqr
+
+from headwise.arrays import Array, dots, norm, relative
+from headwise.least_squares.descent import Data, with_best_values
+from headwise.least_squares.samples import Samples
+from headwise.models.layer import Layer, Matrix
+from headwise.models.response import score_derivatives
+from headwise.oracle.access import Access
+from headwise.probing.findings import COARSEST, Findings
+
+MAX_FEATURES = 700  # (H + 1)·d: each iteration multiplies this by the queries and the outputs
+MAX_WORK = 6e8  # that product
+QUERIES = 12_000  # if the answers are coarse; fine ones need only fix the parameters
+ROUNDS, ITERATIONS = 10, 30  # linearisations, and steps of LSQR in each
+STALL = 0.97  # a round that leaves more of the residual than this is the last
+
+
+def refinable(layer: Layer) -> bool:
+    features = (len(layer.heads) + 1) * layer.dim
+    # Narrow outputs give too few numbers a query to fix every W.
+    wide = layer.outputs >= 2 * len(layer.heads) > 0
+    return wide and features <= MAX_FEATURES and QUERIES * features * layer.outputs <= MAX_WORK
+
+
+def refined(layer: Layer, access: Access, findings: Findings, rng: np.random.Generator) -> Layer:
+    """The least-squares fit near `layer` on new answers. Its heads are dense, and a zero W stays."""
+    # A large bias keeps the probe's scale small, but W shows best on tokens of ordinary size.
+    samples, d = Samples(access, findings, rng, up_to=1), layer.dim
+    coarse = findings.precision > COARSEST
+    count, rounds = (QUERIES, ROUNDS) if coarse else (d * (d + 5 * len(layer.heads)), 1)
+    data = samples.reweighted(layer, samples.at_least(count))
+    layer, residual = with_best_values(layer, data)
+    for _ in range(rounds):
+        trial, left = with_best_values(_stepped(layer, data, residual), data)
+        if (share := relative(norm(left), norm(residual))) < 1:
+            layer, residual = trial, left
+        if not 0 < share < STALL:
+            break
+    return layer
+
+
+def _stepped(layer: Layer, data: Data, residual: Array) -> Layer:
+    """A step in the scores alone. What the values could explain as well is projected out."""
+    X, (count, k), d = data.X, data.answers.shape, layer.dim
+    u, q = (X[:, :-1] - X[:, -1:]).astype("f4"), np.column_stack([X[:, -1], np.ones(count)])
+    design = data.weights * np.hstack([*(head.mean_token(X) for head in layer.heads), q])
+    span, q = np.linalg.qr(design)[0].astype("f4"), q.astype("f4")
+    by_score = np.stack([score_derivatives(head, X)[:, :-1] for head in layer.heads], axis=1)
+    by_score *= data.weights[:, :, None, None]
+    units = np.array(
+        [bool(head.strength) / (norm(by_score[:, h]) or 1) for h, head in enumerate(layer.heads)]
+    )
+    flat = (by_score * units[:, None, None]).reshape(count, -1, k).astype("f4")
+
+    def projected(change: Array) -> Array:
+        return np.asarray(change - span @ (span.T @ change))
+
+    def forward(step: Array) -> Array:
+        keys = (q @ step.reshape(-1, d + 1).T.astype("f4")).reshape(count, -1, d)
+        return projected(((keys @ u.mT).reshape(count, 1, -1) @ flat)[:, 0]).ravel()
+
+    def backward(change: Array) -> Array:
+        scores = dots(flat, projected(change.reshape(count, k).astype("f4"))[:, None])
+        return np.ravel((scores.reshape(count, len(units), -1) @ u).reshape(count, -1).T @ q)
+
+    jacobian = LinearOperator((count * k, len(units) * d * (d + 1)), forward, backward, dtype=float)
+    size = norm(residual) or 1
+    step = lsqr(jacobian, residual / size, atol=1e-4, btol=1e-4, iter_lim=ITERATIONS)[0]
+    steps = size * units[:, None, None] * step.reshape(-1, d, d + 1)
+    moved = (
+        replace(head, W=Matrix(head.W.dense() + x[:, :-1]), bias=head.bias + x[:, -1])
+        for head, x in zip(layer.heads, steps, strict=True)
+    )
+    return replace(layer, heads=tuple(moved))
