@@ -14,7 +14,7 @@ import headwise
 SIZES = [(1, 2), (2, 2), (2, 3), (3, 2), (4, 2), (4, 3), (3, 4), (8, 4), (12, 3)]
 FITTED = ("W2", "naive", "clips", "heads", "offset", "bias")  # kinds that often need Fit
 PRECISIONS = {"float64": 0.4, "float32": 0.4, "6 decimals": 0.08, "noise": 0.06, "float16": 0.06}
-VECTOR_SIZES = [(12, 2), (16, 1), (16, 3), (16, 4), (20, 2), (24, 4)]
+VECTOR_SIZES = [(20, 1), (20, 2), (20, 3), (24, 4), (32, 2), (40, 3)]  # all too large for Fit
 LIMITS = [0.5, 1, 1, 2, np.inf]  # on a token's norm, over √d
 FIRST = 30_000  # the tests hold some earlier seeds, so those would flatter the figures
 
@@ -33,7 +33,7 @@ def trial(seed, vectors=False):
     if vectors:
         dim, heads = VECTOR_SIZES[rng.integers(len(VECTOR_SIZES))]
         heads = max(heads, 2 * (kind != "random"))
-        outputs, limit = dim * rng.integers(1, 3), rng.choice(LIMITS) * dim**0.5
+        outputs, limit = dim * int(rng.integers(1, 3)), rng.choice(LIMITS) * dim**0.5
         # Without a limit the default is mostly Isolation, which the scalar runs cover.
         options = {"max_norm": limit} if limit < np.inf else {"method": headwise.Separation()}
     dtype = "float32" if precision == "float32" else float

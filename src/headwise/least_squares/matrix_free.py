@@ -28,7 +28,7 @@ def refinable(layer: Layer) -> bool:
 
 
 def refined(layer: Layer, access: Access, findings: Findings, rng: np.random.Generator) -> Layer:
-    """The least-squares fit near `layer` on new answers. Its heads are dense, and a zero W stays."""
+    """The least-squares fit near `layer` on new answers. Every head becomes dense."""
     # A large bias keeps the probe's scale small, but W shows best on tokens of ordinary size.
     samples, d = Samples(access, findings, rng, up_to=1), layer.dim
     coarse = findings.precision > COARSEST

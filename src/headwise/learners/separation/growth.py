@@ -13,13 +13,16 @@ AT_NOISE = 30  # the largest misfit that the probe's rough figure for the noise 
 ROUGH, FINE = (12, 0.97), (40, 0.999)  # steps of descent, and the share of misfit that ends it
 
 
-def search(fit: SliceFit, most: int, patience: int, rng: np.random.Generator) -> SliceFit:
-    """Grow up to `most` heads, until `patience` tries in a row gain nothing. Then prune."""
+def search(fit: SliceFit, most: int, soft: float, rng: np.random.Generator) -> SliceFit:
+    """Grow up to `most` heads, until some tries in a row gain nothing. Then prune.
+
+    `soft` is the length of a random step that scores about one.
+    """
     failures = 0
-    while failures < (1 if _exact(fit) else patience) and len(fit.keys) < most:
+    while failures < _patience(fit) and len(fit.keys) < most:
         trial = fit
         for _ in range(min(1 + failures, most - len(fit.keys))):
-            trial = _with_one_more(trial, rng)
+            trial = _with_one_more(trial, soft, rng)
         if _better(trial := trial.descended(*ROUGH), fit):
             fit, failures = trial, 0
             # A spare head opens a way out of a false minimum, and is then no longer needed.
@@ -27,7 +30,8 @@ def search(fit: SliceFit, most: int, patience: int, rng: np.random.Generator) ->
                 fit = pruned(fit)
         else:
             failures += 1
-    return pruned(fit.descended(*FINE)).descended(*FINE)
+    fit = fit.descended(*FINE)
+    return pruned(fit).descended(*FINE) if fit.over_noise < AT_NOISE else fit
 
 
 def pruned(fit: SliceFit) -> SliceFit:
@@ -37,6 +41,11 @@ def pruned(fit: SliceFit) -> SliceFit:
             break
         fit = trial
     return fit
+
+
+def _patience(fit: SliceFit) -> int:
+    """Each failed try adds one more head at once, since some heads help only together."""
+    return 1 if _exact(fit) else 2 if fit.over_noise < AT_NOISE else 4
 
 
 def _exact(fit: SliceFit) -> bool:
@@ -61,11 +70,12 @@ def _threshold(fit: SliceFit) -> float:
     return float(PENALTY * (p + 1) / max(count - fit.span.shape[1], p))
 
 
-def _with_one_more(fit: SliceFit, rng: np.random.Generator) -> SliceFit:
+def _with_one_more(fit: SliceFit, soft: float, rng: np.random.Generator) -> SliceFit:
     steps, keys = fit.data.steps, fit.keys
     # Each random key has scores of about one on some step, whatever the steps' shape.
     drawn: Array = rng.standard_normal((CANDIDATES, steps.shape[1])) / np.sqrt(np.mean(steps**2, 0))
     drawn *= norm(steps) / np.sqrt(steps.size) / rng.choice(lengths(steps), (CANDIDATES, 1))
+    drawn *= min(1, 3 * lengths(steps).max() / soft)  # or less, if all the heads are faint
     near = keys + 0.3 * lengths(keys)[:, None] * rng.standard_normal(keys.shape) / np.sqrt(
         keys.shape[1]
     )

@@ -14,6 +14,8 @@ MAX_HEADS = 24  # a step of the search costs the fifth power of this
 FIRST_WIDTH, FIRST_STEPS = 6, 400  # the first slice is small, so that the search is quick
 MOST_PAIRS = 16  # of coarse answers averaged for each query
 FREE = 2  # directions beyond one for each head, which leave room for a step that no head scores
+MORE = 2  # heads that a slice along the keys may add, where each one is costly
+MISSED = 1e-2  # the most that heads which the first slice missed can add to the answers
 ROUNDS = 3  # of reading the keys, should a slice along them show more heads
 UNIFORM = 1e-3  # a head with scores below this, and lost in the noise, is taken to have none
 CARRIER = 3  # its length over the soft one. Its own score is zero, but is rounded all the same.
@@ -27,13 +29,15 @@ def find_keys(g: Differences, soft: float) -> Array:
     most = min(MAX_HEADS, d - FREE, k)
     if is_coarse(g.findings):  # and heads that the domain keeps faint are read with more noise
         g = g.averaged(2 * int(np.clip((soft / radius) ** 2, 1, MOST_PAIRS)))
-    fit = search(_random_slice(g, soft), most, 2, g.rng)
+    fit = search(_random_slice(g, soft), most, soft, g.rng)
     for _ in range(ROUNDS):
+        _require_explained(fit)
         if not (count := len(fit.keys)):
             break
         # The carrier is a poor one at first, but good enough to show where the keys lie.
-        fit = search(_slice_along(g, _read_keys(g, fit, soft), soft), most, 1, g.rng)
-        if len(fit.keys) <= count:
+        along = _slice_along(g, _read_keys(g, fit, soft), soft)
+        _require_explained(along, MISSED)
+        if len((fit := search(along, min(most, count + MORE), soft, g.rng)).keys) <= count:
             break
     _require_explained(fit)
     if not len(fit.keys):
@@ -43,8 +47,9 @@ def find_keys(g: Differences, soft: float) -> Array:
     return np.asarray(keys * (lengths(keys) > lost)[:, None])
 
 
-def _require_explained(fit: SliceFit) -> None:
-    if (misfit := fit.over_noise) > AT_NOISE:
+def _require_explained(fit: SliceFit, share: float = 0) -> None:
+    """The fit must be at the noise, or leave no more than this share of the answers."""
+    if (misfit := fit.over_noise) > AT_NOISE and fit.misfit > share * norm(fit.data.target):
         raise Setback(
             f"the best fit, of {len(fit.keys)} heads, stays {misfit:.1e} times above the noise"
         )

@@ -9,6 +9,7 @@ from headwise.learners.scores.differences import Differences
 
 LADDER = 3.0 ** np.arange(-5, 5)  # lengths of step, around the last token's
 LINEAR = 0.25  # a bend below this still grows in proportion to the scores
+FAINTEST = 1e-2
 STEP_OVER_Q = 6  # the last token's own value is rounded too, so it should be the shorter
 STEP_SHARE, Q_SHARE = 0.2, 0.6  # of the domain's radius, which leaves room to turn weaker heads
 
@@ -37,4 +38,6 @@ def _soft_length(g: Differences) -> float:
     bends = np.array([norm(a + b) / (norm(a - b) or 1) for a, b in zip(forth, back, strict=True)])
     # Short steps bend by their noise, so the longest one that is nearly linear is used.
     rung = np.flatnonzero(bends <= max(LINEAR, bends.min()))[-1]
-    return float(sizes[rung] * 0.45 / max(bends[rung], 1e-2))
+    # With no bend at all, a free domain would let the steps grow without end.
+    least = FAINTEST if g.access.domain.contains(g.q + 100 * u[-1]) else g.findings.precision
+    return float(sizes[rung] * 0.45 / max(bends[rung], least))

@@ -39,7 +39,7 @@ class Slice:
         gain = np.median(lengths(answers) / sizes) or 1
         floor = max(norm(g.q), norm(g.alone(g.q)) / gain)
         weights = 1 / np.hypot(sizes, floor)
-        noise = g.findings.precision * np.hypot(lengths(answers), gain * floor)
+        noise = g.findings.expected_noise(np.hypot(lengths(answers), gain * floor))
         return cls(
             basis, steps, answers, weights[:, None], g.findings.precision, norm(weights * noise)
         )
