@@ -25,6 +25,7 @@ from headwise.models.base import Model
 from headwise.models.canonical import canonical
 from headwise.models.files import Format, Stored
 from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.norms import Norm
 from headwise.models.precise import PreciseOracle
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, balls, digits_held, mpfs
 
@@ -129,6 +130,10 @@ class Attention(Model):
     @property
     def offset(self) -> Array:
         return self._shaped(read_only(self._layer.offset))[()]
+
+    @property
+    def norm(self) -> Norm | None:
+        return self._layer.norm
 
     def __call__(self, X: ArrayLike) -> Array:
         """The last token's output for each sequence: (batch, n, dim) to (batch,) or (batch, k)."""

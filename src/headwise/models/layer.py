@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import softmax
 
 from headwise.arrays import Array, floats, norm
+from headwise.models.norms import Norm
 
 
 class Matrix:
@@ -103,6 +104,8 @@ class Layer:
     skip: Array  # (d, k)
     offset: Array  # (k,)
     digits: int | None = None  # if set, the arrays are dense and hold `mpf`; see `precise`
+    norm: Norm | None = None  # in the form that `folding.with_norm` gives
+    of_block: bool = False  # if so, the block's network and the offset are unknown, and left out
 
     @property
     def dim(self) -> int:
@@ -118,13 +121,19 @@ class Layer:
         if self.digits is None:
             return self
         heads = tuple(Head(h.W.rounded, floats(h.bias), h.v.rounded) for h in self.heads)
-        return Layer(heads, floats(self.skip), floats(self.offset))
+        skip, offset = floats(self.skip), floats(self.offset)
+        return replace(self, heads=heads, skip=skip, offset=offset, digits=None)
 
     def projected(self, readout: Array) -> Layer:
         """The layer whose outputs are this one's times `readout`, (k, m)."""
+        if self.norm and self.norm.where == "after":
+            raise ValueError("A layer with a norm after it cannot be read along one direction.")
         heads = tuple(replace(head, v=head.v.times(readout)) for head in self.heads)
-        return Layer(heads, self.skip @ readout, self.offset @ readout)
+        skip, offset = self.skip @ readout, self.offset @ readout
+        return replace(self, heads=heads, skip=skip, offset=offset, digits=None)
 
     def __call__(self, X: Array) -> Array:
         """(batch, n, d) to (batch, k)."""
-        return np.asarray(sum((head(X) for head in self.heads), X[:, -1] @ self.skip + self.offset))
+        seen = self.norm(X) if self.norm and self.norm.where == "before" else X
+        y = np.asarray(sum((head(seen) for head in self.heads), X[:, -1] @ self.skip + self.offset))
+        return self.norm(y) if self.norm and self.norm.where == "after" else y
