@@ -7,6 +7,7 @@ import numpy as np
 from headwise.arrays import Array
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.norms import Norm
+from headwise.models.rotary import Rotary
 
 
 def with_norm(layer: Layer, norm: Norm) -> Layer:
@@ -21,10 +22,18 @@ def _before(layer: Layer, norm: Norm) -> Layer:
         first, *rest = matrix.factors
         return Matrix(norm.centred(norm.gain * first.T).T, *rest)
 
-    heads = tuple(
-        Head(rows(rows(x.W).T).T, norm.centred(norm.gain * x.keys(norm.bias)), rows(x.v))
-        for x in layer.heads
-    )
+    def affine(factor: Array) -> Array:
+        """The same for a factor whose last row is a bias."""
+        weight = Matrix(factor[:-1])
+        return np.vstack([rows(weight).dense(), weight.after(norm.bias) + factor[-1]])
+
+    def folded(x: Head) -> Head:
+        if x.rotary:
+            key, query = affine(x.rotary.key), affine(x.rotary.query.T).T
+            return Head.rotating(Rotary(key, query, x.rotary.angles), rows(x.v))
+        return Head(rows(rows(x.W).T).T, norm.centred(norm.gain * x.keys(norm.bias)), rows(x.v))
+
+    heads = tuple(map(folded, layer.heads))
     offset = sum((head.v.after(norm.bias) for head in layer.heads), layer.offset)
     plain = Norm.plain(norm.kind, "before", norm.eps, layer.dim)
     return replace(layer, heads=heads, offset=offset, norm=plain)

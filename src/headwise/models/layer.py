@@ -10,6 +10,7 @@ from scipy.special import softmax
 
 from headwise.arrays import Array, floats, norm
 from headwise.models.norms import Norm
+from headwise.models.rotary import Rotary
 
 
 class Matrix:
@@ -71,6 +72,20 @@ class Head:
     W: Matrix  # (d, d)
     bias: Array  # (d,)
     v: Matrix  # (d, k)
+    rotary: Rotary | None = None  # if set, W and the bias are those at distance 0
+
+    @classmethod
+    def rotating(cls, rotary: Rotary, v: Matrix) -> Head:
+        return cls(*_scoring(rotary.key, rotary.query), v, rotary)
+
+    def at_distance(self, distance: int) -> Head:
+        """The plain head that a token so many places before the last one meets.
+
+        It lacks what the key bias adds to the score, which is the same for any token there.
+        """
+        if self.rotary is None:
+            return self
+        return Head(*_scoring(self.rotary.key, self.rotary.query_at(distance)), self.v)
 
     @cached_property
     def strength(self) -> float:
@@ -86,6 +101,8 @@ class Head:
 
     def weights(self, X: Array) -> Array:
         """The attention that the last token pays to each token, (batch, n)."""
+        if self.rotary:
+            return np.asarray(softmax(self.rotary.scores(X), axis=1))
         q = X[:, -1]
         # Subtracting q changes no weight, and keeps its own large score out of the rounding.
         scores = np.einsum("bnd,bd->nb", X - q[:, None], self.keys(q), order="C")
@@ -98,6 +115,12 @@ class Head:
         return self.v.after(self.mean_token(X))
 
 
+def _scoring(key: Array, query: Array) -> tuple[Matrix, Array]:
+    """W and the query bias. The order in memory is fixed, since it decides how products round."""
+    left, right, bias = map(np.ascontiguousarray, (key[:-1], query[:, :-1], query[:, -1]))
+    return Matrix(left, right), left @ bias
+
+
 @dataclass(frozen=True, eq=False)
 class Layer:
     heads: tuple[Head, ...]
@@ -106,6 +129,7 @@ class Layer:
     digits: int | None = None  # if set, the arrays are dense and hold `mpf`; see `precise`
     norm: Norm | None = None  # in the form that `folding.with_norm` gives
     of_block: bool = False  # if so, the block's network and the offset are unknown, and left out
+    at_position_zero: bool = False  # if so, it rotates, but was seen and holds only at position 0
 
     @property
     def dim(self) -> int:

@@ -1,0 +1,44 @@
+"""Rotary positions: scores that depend on how far a token is from the last one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from headwise.arrays import Array, dots
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """A token x that is Δ places before the last token q scores [x, 1] key R(Δ) query [q, 1].
+
+    R(Δ) is block diagonal. Its block for columns 2j and 2j + 1 is [[cos, −sin], [sin, cos]] of
+    Δ · angles[j]. A plane that does not rotate has the angle 0.
+    """
+
+    key: Array  # (d + 1, 2p); the last row is the key bias, which rotation keeps from cancelling
+    query: Array  # (2p, d + 1)
+    angles: Array  # (p,)
+
+    def query_at(self, distance: int) -> Array:
+        """R(distance) @ query."""
+        return _real(_complex(self.query.T) * np.exp(1j * distance * self.angles)).T
+
+    def scores(self, X: Array) -> Array:
+        """Each token's score less that of the last token, (batch, n)."""
+        q = X[:, -1:]
+        query = _complex(q @ self.query[:, :-1].T + self.query[:, -1])
+        turns = 1j * np.arange(X.shape[1])[::-1, None] * self.angles
+        # With x = q + step, the last token's own large score enters only as far as it is turned.
+        steps, own = (X - q) @ self.key[:-1], q @ self.key[:-1] + self.key[-1]
+        return np.asarray(
+            dots(steps, _real(query * np.exp(turns))) + dots(own, _real(query * np.expm1(turns)))
+        )
+
+
+def _complex(rows: Array) -> Array:
+    """Each plane as one complex number, so that a rotation is a product."""
+    return np.ascontiguousarray(rows, np.float64).view(np.complex128)
+
+
+def _real(rows: Array) -> Array:
+    return np.ascontiguousarray(rows).view(np.float64)
