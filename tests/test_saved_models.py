@@ -71,7 +71,7 @@ def test_what_would_not_load_as_saved_is_refused(tmp_path, fields, tensors, mess
     ],
 )
 def test_what_does_not_touch_the_layer_is_let_through(tmp_path, kind, fields, tensors):
-    expected = read_weights(saved(tmp_path / "plain", kind=kind))(X)
+    expected = read_weights(saved(tmp_path / "plain", kind=kind), positions="zero")(X)
     folder = saved(tmp_path / "edited", fields, tensors, kind)
     found = from_pretrained(folder, dtype="float64", positions="zero")(X)
     np.testing.assert_allclose(found, expected, atol=1e-12)

@@ -24,7 +24,7 @@ class Projections:
 @dataclass(frozen=True)
 class Family:
     classes: tuple[str, ...]  # exact names: a look-alike may add what these projections omit
-    forward: Callable[[Any, Tensor], Tensor]  # (batch, n, d) to the last token's output
+    forward: Callable[..., Tensor]  # (batch, n, d) to the last token's output
     projections: Callable[[Any], Projections]
     rotary: bool = False
     # Where `forward` calls the module's parts: the module's own output, and what they add up to.
@@ -65,15 +65,9 @@ def _linears(width: str, *names: str, inside: str = "") -> Callable[[Any], Proje
     return read
 
 
-def _run_last(module: Any, x: Tensor) -> Tensor:
-    output: Tensor = module(x)[0]
+def _run_last(module: Any, x: Tensor, **keywords: Any) -> Tensor:
+    output: Tensor = module(x, **keywords)[0]
     return output[:, -1]
-
-
-def _run_gpt2(module: Any, x: Tensor) -> Tensor:
-    if x.dtype == torch.float64:  # this option computes the same scores, but insists on float32
-        module.reorder_and_upcast_attn = False
-    return _run_last(module, x)
 
 
 def _run_multihead(module: Any, x: Tensor) -> Tensor:
@@ -83,16 +77,6 @@ def _run_multihead(module: Any, x: Tensor) -> Tensor:
     query = x.narrow(axis, -1, 1) if _is_bare(module) else x
     output: Tensor = module(query, x, x, need_weights=False)[0]
     return output.select(axis, -1)
-
-
-def _run_at_position_zero(module: Any, x: Tensor) -> Tensor:
-    # The model applies a window through its mask. Qwen2 sets it by layer, and Llama has none.
-    owner = module.config if module.config.model_type == "mistral" else module
-    if window := getattr(owner, "sliding_window", None):
-        x = x[:, -window:]
-    cosine = x.new_ones(1, x.shape[1], module.head_dim)
-    output: Tensor = module(x, position_embeddings=(cosine, 0 * cosine), attention_mask=None)[0]
-    return output[:, -1]
 
 
 def _run_bert(module: Any, x: Tensor) -> Tensor:
@@ -127,11 +111,21 @@ def _gpt2(module: Any) -> Projections:
     return Projections(query, key, value, output, module.head_dim, module.scaling)
 
 
+def _neox(module: Any) -> Projections:
+    size, width = token_dim(module), module.head_size
+    weight, bias = _affine(module.query_key_value, module, size)
+    # Each head's query, key and value lie together.
+    rows = torch.arange(len(weight)).view(-1, 3, width).transpose(0, 1).flatten()
+    query, key, value = _thirds(weight[rows], None if bias is None else bias[rows])
+    output = _affine(module.dense, module, size)
+    return Projections(query, key, value, output, width, module.scaling)
+
+
 _PROJ = _linears("head_dim", "q_proj", "k_proj", "v_proj", "o_proj")
 
 FAMILIES = (
     Family(("MultiheadAttention",), _run_multihead, _multihead),
-    Family(("GPT2Attention",), _run_gpt2, _gpt2),
+    Family(("GPT2Attention",), _run_last, _gpt2),
     Family(
         ("BertAttention", "RobertaAttention", "XLMRobertaAttention", "ElectraAttention"),
         _run_bert,
@@ -149,23 +143,49 @@ FAMILIES = (
     ),
     Family(("ViTAttention",), _run_last, _PROJ),
     Family(
-        ("LlamaAttention", "MistralAttention", "Qwen2Attention"),
-        _run_at_position_zero,
-        _PROJ,
-        rotary=True,
+        ("WhisperAttention",),
+        _run_last,
+        _linears("head_dim", "q_proj", "k_proj", "v_proj", "out_proj"),
     ),
+    Family(("LlamaAttention", "MistralAttention", "Qwen2Attention"), _run_last, _PROJ, rotary=True),
+    Family(("GPTNeoXAttention",), _run_last, _neox, rotary=True),
 )
 CLASSES = [name for family in FAMILIES for name in family.classes]
+# By `model_type`: well-known families, and the step of their attention that the formula lacks.
+OUTSIDE = {
+    "gemma2": "Gemma 2 passes its scores through a tanh (soft-capping)",
+    "qwen3": "Qwen3 normalises each head's query and key (QK-norm)",
+    "t5": "T5 adds a learned relative position bias to its scores",
+}
 
 
 def family_of(module: object) -> Family | None:
     """None for any other module, and for a subclass with a forward of its own."""
+    name = library_class(module)
+    return next((family for family in FAMILIES if name in family.classes), None)
+
+
+def library_class(module: object) -> str | None:
+    """The name of the class whose `forward` the module has, if torch or transformers wrote it."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"expected a torch module, not {type(module).__name__}")
     owner = next(kind for kind in class_of(module).__mro__ if "forward" in vars(kind))
-    if not owner.__module__.startswith(("torch.", "transformers.")):
-        return None
-    return next((family for family in FAMILIES if owner.__name__ in family.classes), None)
+    return owner.__name__ if owner.__module__.startswith(("torch.", "transformers.")) else None
+
+
+def refuse_outside(model_type: object) -> None:
+    if feature := OUTSIDE.get(str(model_type)):
+        raise ValueError(f"{feature}, which is outside the attention formula.")
+
+
+def unsupported(module: torch.nn.Module, advice: str) -> TypeError:
+    """The error for a module of no family. One that is known to be outside raises its cause."""
+    kind = class_of(module)
+    refuse_outside(kind.__module__.removeprefix("transformers.models.").partition(".")[0])
+    return TypeError(
+        f"{kind.__name__} is not a supported attention module, or a block that holds one. Those "
+        f"are: {', '.join(CLASSES)}. {advice}"
+    )
 
 
 def class_of(module: torch.nn.Module) -> type:
@@ -181,7 +201,7 @@ def token_dim(module: Any) -> int:
     return int(getattr(module, "self", module).config.hidden_size)
 
 
-def require_plain(module: Any, family: Family) -> None:
+def require_plain(module: Any) -> None:
     """Refuse the options of a family's module that take it outside the attention formula."""
     if hasattr(module, "bias_k") and (
         module.bias_k is not None or module.add_zero_attn or not module._qkv_same_embed_dim
@@ -190,13 +210,7 @@ def require_plain(module: Any, family: Family) -> None:
             "This MultiheadAttention is not plain self-attention: "
             "add_bias_kv, add_zero_attn, kdim and vdim are not supported."
         )
-    if getattr(module, "is_cross_attention", False):
+    # Whisper's decoder has one class for both, and only its self-attention is causal.
+    in_decoder = getattr(module, "is_decoder", False) and not module.is_causal
+    if in_decoder or getattr(module, "is_cross_attention", False):
         raise ValueError("This module is cross-attention, and only self-attention is supported.")
-    if family.rotary and (kind := module.config.rope_parameters["rope_type"]) != "default":
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-        if (factor := ROPE_INIT_FUNCTIONS[kind](module.config)[1]) != 1:
-            raise ValueError(
-                f"This layer has rotary positions of the type {kind!r}, which rescale its scores "
-                f"even at position 0, by {factor**2:.3g}. They are not supported."
-            )

@@ -30,6 +30,15 @@ VARIANTS = re.compile(
     "|qk_?(layer_?)?norm|(sliding|attention)_window$|window_size|query_pre_attn"
     "|(attn|attention)_(multiplier|scale|temperature|softcap)"
 )
+# Older names that transformers translates into `rope_parameters`, by the families that read them.
+ROTARY = {"rope_theta", "rope_scaling"}
+PARTIAL_ROTARY = {"gpt_neox": {"rotary_pct", "rotary_emb_base", "partial_rotary_factor"}}
+# What follows the layer's number in the names of a part's tensors. `attn.bias` is a mask.
+TENSORS = {
+    "attention": r"(attention|attn|self_attn)\.(?!.*LayerNorm).*\.(weight|bias)",
+    "sublayer": r"((attention|attn|self_attn)\..*|\w*(norm|ln_1)\w*)\.(weight|bias|gamma|beta)",
+    "block": r"(?!(attention|attn)\.bias).*\.(weight|bias|gamma|beta)",
+}
 OFF: tuple[object, ...] = (None, False, -1, "", "none", "absolute", [], {})
 SHARED_TABLES = re.compile("relative_|rel_(emb|pos)|distance_embedding|alibi|position_bias")
 # A checkpoint may lack parts, such as a pooler, which are then allocated and filled at random.
@@ -48,7 +57,7 @@ def read_fields(name: str) -> dict[str, Any]:
     return PretrainedConfig.get_config_dict(name)[0]
 
 
-def require_known_fields(name: str, fields: dict[str, Any], layer: int) -> None:
+def require_known_fields(name: str, fields: dict[str, Any], layer: int, at_zero: bool) -> None:
     for key in ("quantization_config", "quantization", "compression_config"):
         if fields.get(key):
             raise ValueError(f"{name} is quantised: its config.json has a `{key}`. {YOURSELF}")
@@ -57,9 +66,12 @@ def require_known_fields(name: str, fields: dict[str, Any], layer: int) -> None:
             f"Layer {layer} of {name} has pruned heads, {heads}, which transformers cannot load."
         )
     known = AutoConfig.for_model(fields["model_type"]).to_dict()
+    translated = ROTARY | PARTIAL_ROTARY.get(fields["model_type"], set())
     for key, value in fields.items():
-        # No rotation has an effect at position 0, where a rotary family is run.
-        rotary = "rope_parameters" in known and re.search("rotary|rope", key)
+        # No rotation has an effect at position 0.
+        harmless = re.search("rotary|rope", key) if at_zero else key in translated
+        whole = key == "partial_rotary_factor" and value == 1
+        rotary = "rope_parameters" in known and (harmless or whole)
         unused = key == "sliding_window" and fields.get("use_sliding_window") is False
         if VARIANTS.search(key) and not (key in known or value in OFF or rotary or unused):
             raise ValueError(
@@ -115,12 +127,10 @@ def require_room(name: str, config: PretrainedConfig, tensors: dict[str, Tensor]
 
 
 def exact_type(
-    name: str, config: PretrainedConfig, tensors: dict[str, Tensor], layer: int
+    name: str, config: PretrainedConfig, tensors: dict[str, Tensor], layer: int, part: str
 ) -> torch.dtype | str:
-    """The config's type, or a finer one if that would round the layer's saved weights."""
-    inside = re.compile(
-        rf"\.{layer}\.(attention|attn|self_attn)\.(?!.*LayerNorm).*\.(weight|bias)$"
-    )
+    """The config's type, or a finer one if that would round the part's saved weights."""
+    inside = re.compile(rf"\.{layer}\.{TENSORS[part]}$")
     types = {key: x.dtype for key, x in tensors.items() if inside.search(key)}
     for key, dtype in types.items():
         if dtype not in FLOATS:
@@ -132,7 +142,7 @@ def exact_type(
 def require_all_loaded(
     name: str, fields: dict[str, Any], report: dict[str, Any], place: str
 ) -> None:
-    """`report` is transformers' loading info, and `place` is the attention module's path."""
+    """`report` is transformers' loading info, and `place` is the path of a module that is run."""
     if report["mismatched_keys"]:
         key, found, declared = min(report["mismatched_keys"])
         pruned = " It has pruned heads, which transformers cannot load."
@@ -144,7 +154,7 @@ def require_all_loaded(
     dropped = sorted(
         key
         for key in report["unexpected_keys"]
-        if (f".{place}." in f".{key}" and not key.endswith(f"{place}.masked_bias"))
+        if (f".{place}." in f".{key}" and not key.endswith(".masked_bias"))
         or (SHARED_TABLES.search(key) and not re.search(r"\.\d+\.", key))
     )
     if dropped:

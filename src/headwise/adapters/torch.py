@@ -18,9 +18,11 @@ from headwise.extras import require
 if TYPE_CHECKING:
     import torch
 
-    from headwise.adapters.families import Family
+    from headwise.adapters.parts import AttentionPart
 
     Forward = Callable[[Any, torch.Tensor], Any]
+
+PARTS = ("attention", "sublayer", "block")
 
 
 def from_torch(
@@ -30,38 +32,45 @@ def from_torch(
     dtype: object = None,
     positions: str | None = None,
     dim: int | None = None,
+    part: str | None = None,
+    call: Forward | None = None,
 ) -> TorchOracle:
     """An oracle that runs a copy of a module, in eval mode on the module's device.
 
     Args:
-        module: an `nn.MultiheadAttention`, a supported Hugging Face attention module, or any
-            module whose forward maps (batch, n, dim) to every position's output or the last
-            one's. It is run on a few tokens, to confirm the copy, and is not changed.
+        module: an `nn.MultiheadAttention`, an `nn.TransformerEncoderLayer`, a supported Hugging
+            Face attention module or block, or any module whose forward maps (batch, n, dim) to
+            every position's output or the last one's. It is run on a few tokens, to confirm the
+            copy, and is not changed.
         readout: a vector. The answer is then its inner product with the output, a scalar.
         dtype: the type that the copy computes in, such as "float64". None keeps the module's.
-        positions: "zero" puts every token of a rotary layer at position 0. Such a layer needs it.
+        positions: "zero" puts every token of a rotary layer at position 0. None is 0 to n - 1.
         dim: the tokens' dimension, for a module that does not show it.
+        part: of a supported block, "attention", "sublayer" or "block". None is the whole module.
+        call: `call(module, x)` runs the copy, for a forward that needs a mask or other arguments.
     """
     require("torch")
-    from headwise.adapters.families import CLASSES, class_of, family_of
+    from headwise.adapters.families import class_of, library_class, unsupported
+    from headwise.adapters.parts import choose
 
-    family = family_of(module)
-    if positions not in (None, "zero"):
-        raise ValueError(f'positions must be None or "zero", not {positions!r}')
-    if family and family.rotary and positions is None:
+    at_zero = is_zero(positions)
+    part = None if part is None else part_name(part)
+    library_class(module)
+    if call is not None and not callable(call):
+        raise TypeError(f"call must be a function of a module and tokens, not {call!r}")
+    module, known = (module, None) if call else choose(module, part, at_zero)
+    if (positions or part) and not known:
         raise ValueError(
-            "This layer has rotary positions, which are outside the attention formula. Pass "
-            'positions="zero" (--positions zero) to put every token at position 0.'
+            f"`{'part' if part else 'positions'}` goes with the supported Hugging Face families "
+            "only, and not with `call`"
         )
-    if positions and not family:
-        raise ValueError("`positions` goes with the supported Hugging Face families only")
-    if not family and class_of(module).__module__.startswith("transformers."):
-        raise TypeError(
-            f"{class_of(module).__name__} is not a supported attention module. Those are: "
-            f"{', '.join(CLASSES)}. For one layer of a whole model, use from_pretrained."
+    if not (known or call) and class_of(module).__module__.startswith("transformers."):
+        raise unsupported(
+            module, "For one layer of a whole model, use from_pretrained. Or else pass `call`."
         )
-    dim = None if dim is None or family else whole("dim", dim, 1)
-    return TorchOracle(module, family, readout, None if dtype is None else float_type(dtype), dim)
+    dim = None if dim is None or known else whole("dim", dim, 1)
+    dtype = None if dtype is None else float_type(dtype)
+    return TorchOracle(module, known, readout, dtype, dim, call=call)
 
 
 class TorchOracle:
@@ -70,37 +79,39 @@ class TorchOracle:
     def __init__(
         self,
         original: torch.nn.Module,
-        family: Family | None,
+        part: AttentionPart | None,
         readout: ArrayLike | None,
         dtype: torch.dtype | None,
         dim: int | None = None,
         device: torch.device | None = None,
+        call: Forward | None = None,
     ) -> None:
         import torch
 
         from headwise.adapters.copies import Copy
-        from headwise.adapters.families import require_plain, token_dim
         from headwise.adapters.settings import plain_settings
 
         tensors = (*original.parameters(), *original.buffers())
         if any(x.is_meta for x in tensors):
             raise ValueError("The module has weights on the meta device, which holds no values.")
         like = next((x for x in tensors if x.is_floating_point()), torch.empty(0, device="cpu"))
-        self._family, self._own, self._device = family, like.dtype, like.device
+        self._part, self._call, self._own, self._device = part, call, like.dtype, like.device
+        positions = part.positions if part else None
+        self.at_position_zero = bool(positions and positions.at_zero)
+        if positions and like.dtype == torch.float64:
+            dtype = dtype or like.dtype  # these families cast to float32 for angles and in norms
         self._asked: torch.dtype | None = None
-        self._default = None if family else torch.get_default_dtype()
+        self._default = None if part else torch.get_default_dtype()
         self._readout = None if readout is None else real_array("readout", readout)
         self._every_position: bool | None = None
-        self.dim = token_dim(original) if family else dim or _input_width(original)
+        self.dim = part.dim if part else dim or _input_width(original)
         with torch.inference_mode(False), torch.no_grad(), plain_settings(like.device):
-            if family:
-                require_plain(original, family)
             copy = Copy(original)
             self._module, self._compiled = copy.module, copy.compiled
             X = self._confirm_copy(original)
             copy.prepare(dtype, device)
             self._asked, self._device = dtype, device or like.device
-            if dtype in (torch.float32, torch.float64) and not family:
+            if dtype in (torch.float32, torch.float64) and not part:
                 self._default = dtype  # for the tensors that a forward makes without naming a type
             if X is not None:
                 self._confirm_prepared(original, X)
@@ -126,7 +137,7 @@ class TorchOracle:
 
         from headwise.adapters.settings import InType, plain_settings
 
-        forward = forward or (self._family.forward if self._family else self._plain)
+        forward = forward or self._part or self._plain
         with (
             plain_settings(self._device, self._default, self._compiled),
             InType(self._asked, self._own) if self._asked else nullcontext(),
@@ -148,39 +159,35 @@ class TorchOracle:
         for width in [self.dim] if self.dim else sorted(sizes):
             X = np.random.default_rng(0).standard_normal((2, 3, width))
             try:
-                self._try(original, X)
+                output = self._try(original, X)
             except Exception as error:
-                if not self._family:
+                if not self._part:
                     continue  # `recover` reports this, with the shape of its own query
                 raise ValueError(
                     f"Called as its family is, the module raises {error!r}. Look for a hook, or "
                     "a patched `forward` with other arguments."
                 ) from error
             require_same(partial(self._try, original, X), partial(self._try, self._module, X))
+            if output.shape == X[:, -1].shape and _has_norm(original, width):
+                self.dim = width  # a block, whose network's width is not the tokens'
             return X
         return None
 
     def _confirm_prepared(self, original: torch.nn.Module, X: Array) -> None:
-        from headwise.adapters.trial import agree, require_independent, restored
+        from headwise.adapters.trial import require_independent, restored
 
         with restored(self._module, self._device):
             require_independent(original, self._device, partial(self._run, self._module, X))
         self._every_position = None  # the trial's width may have been a guess
-        if not self._family:
-            return
-        readout_vector(self._readout, self._try(self._module, X).shape[-1])
-        if self._family.whole and not agree(*self._try(self._module, X, self._family.whole)):
-            raise ValueError(
-                "A hook or a patched `forward`, on this module or on its `output`, changes what "
-                "it computes. Both are left out with the LayerNorm. Move the change to the "
-                "module's `self` or `output.dense`."
-            )
+        if self._part:
+            readout_vector(self._readout, self._try(self._module, X).shape[-1])
+            self._part.settle(self._module, partial(self._try, self._module, X))
 
     def _plain(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
         import torch
 
         def run(x: torch.Tensor) -> torch.Tensor:
-            y = module(x)
+            y = self._call(module, x) if self._call else module(x)
             output = y[0] if isinstance(y, tuple | list) else y
             if not isinstance(output, torch.Tensor):
                 raise OracleError(f"The module must return a tensor, not {type(output).__name__}.")
@@ -207,6 +214,23 @@ def _input_width(module: torch.nn.Module) -> int | None:
         if any(p.ndim > 1 for p in part.parameters(False))
     }
     return widths.pop() if len(widths) == 1 else None
+
+
+def _has_norm(module: torch.nn.Module, width: int) -> bool:
+    norms = (x for x in module.modules() if type(x).__name__.endswith("Norm"))
+    return any(p.shape == (width,) for norm in norms for p in norm.parameters())
+
+
+def is_zero(positions: object) -> bool:
+    if positions not in (None, "zero"):
+        raise ValueError(f'positions must be None or "zero", not {positions!r}')
+    return positions == "zero"
+
+
+def part_name(part: object) -> str:
+    if part not in PARTS:
+        raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
+    return str(part)
 
 
 def float_type(dtype: object) -> torch.dtype:

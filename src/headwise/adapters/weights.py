@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headwise.adapters.pretrained import attention_module
-from headwise.adapters.torch import TorchOracle
+from headwise.adapters.pretrained import saved_block
+from headwise.adapters.torch import TorchOracle, is_zero, part_name
 from headwise.arguments import readout_vector, real_array
 from headwise.arrays import Array
 from headwise.extras import require
 from headwise.models.attention import Attention, wrap
+from headwise.models.folding import with_norm
 from headwise.models.layer import Head, Layer, Matrix
 
 if TYPE_CHECKING:
@@ -31,6 +33,9 @@ def read_weights(
     module_or_name: torch.nn.Module | str | os.PathLike[str],
     layer: int = 0,
     readout: ArrayLike | None = None,
+    *,
+    part: str = "attention",
+    positions: str | None = None,
 ) -> Attention:
     """The `Attention` that `from_torch` or `from_pretrained` answers with, in the layer's order.
 
@@ -46,29 +51,44 @@ def read_weights(
     require("torch")
     import torch
 
-    from headwise.adapters.families import CLASSES, class_of, family_of
+    from headwise.adapters.blocks import read_norm
+    from headwise.adapters.families import unsupported
+    from headwise.adapters.parts import SublayerPart, choose
 
+    part, at_zero = part_name(part), is_zero(positions) or True
     if isinstance(module_or_name, str | os.PathLike):
-        module = attention_module(module_or_name, layer)
+        module = saved_block(module_or_name, layer, part, at_zero)
     elif layer != 0:
         raise ValueError("`layer` goes with a model's name or folder; a module is one layer")
     else:
         module = module_or_name
-    if not (family := family_of(module)):
-        raise TypeError(
-            f"The weights of a {class_of(module).__name__} cannot be read. Supported attention "
-            f"modules: {', '.join(CLASSES)}."
+    module, known = choose(module, "sublayer" if part == "block" else part, at_zero)
+    if not known:
+        raise unsupported(module, "The weights of any other cannot be read.")
+    if part == "block" and isinstance(known, SublayerPart) and not known.norm_first:
+        raise ValueError(
+            "This block has its norms after the residuals, so no attention half can be told from "
+            'its network. Use part="sublayer" (--part sublayer).'
         )
-    cpu = torch.device("cpu")
-    oracle = TorchOracle(module, family, None, torch.float64, device=cpu)
+
+    def read(copy: torch.nn.Module, _: object) -> Layer:
+        plain = _layer(known.family.projections(known.attention(copy)))
+        if not isinstance(known, SublayerPart):
+            return plain
+        norm = read_norm(copy.get_submodule(known.block.norm), known.norm_first, known.dim)
+        return with_norm(replace(plain, skip=np.eye(known.dim)), norm)
+
+    oracle = TorchOracle(module, known, None, torch.float64, device=torch.device("cpu"))
     rng = np.random.default_rng(0)
     scales = np.repeat(SCALES, 2)[:, None, None]
     trials = [scales * rng.standard_normal((len(scales), n, oracle.dim or 0)) for n in LENGTHS]
     # This comes first, since pruning and `weight_norm` bring `weight` up to date in a forward pass.
     answers = [oracle(X) for X in trials]
-    whole = _layer(oracle.run(trials[0], lambda copy, _: family.projections(copy)))
+    whole = oracle.run(trials[0], read)
     for X, expected in zip(trials, answers, strict=True):
         _confirm(wrap(whole, scalar=False)(X), expected)
+    if part == "block":
+        whole = replace(whole, offset=np.zeros(known.dim), of_block=True)
     vector = readout_vector(readout, len(whole.offset))
     return wrap(whole, scalar=False) if vector is None else wrap(whole.projected(vector[:, None]))
 

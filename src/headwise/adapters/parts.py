@@ -1,0 +1,122 @@
+"""How to run the attention, the sublayer or the whole of a supported module."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headwise.adapters.blocks import Block, block_of, is_unchanged, keep_last, position_axis
+from headwise.adapters.families import Family, class_of, family_of, require_plain, token_dim
+from headwise.adapters.positions import Positions
+from headwise.adapters.trial import agree, gap
+
+Run = Callable[[Callable[[Any, Tensor], Any]], Any]  # calls a function on the copy and some tokens
+
+
+class AttentionPart:
+    """`part(module, x)` maps (batch, n, dim) to the last token's output."""
+
+    def __init__(self, attention: nn.Module, family: Family, at_zero: bool) -> None:
+        require_plain(attention)
+        self.family, self.dim = family, token_dim(attention)
+        self.positions = Positions(attention, at_zero) if family.rotary else None
+
+    def __call__(self, module: Any, x: Tensor) -> Tensor:
+        x, keywords = self.positions(x) if self.positions else (x, {})
+        attention = self.attention(module)
+        if x.dtype == torch.float64 and getattr(attention, "reorder_and_upcast_attn", False):
+            attention.reorder_and_upcast_attn = False  # GPT-2's same scores, but only in float32
+        return self._forward(module, x, keywords)
+
+    def attention(self, module: Any) -> Any:
+        return module
+
+    def settle(self, copy: nn.Module, run: Run) -> None:
+        """Confirm, on the finished copy, whatever this part assumes about the module."""
+        if self.family.whole and not agree(*run(self.family.whole)):
+            raise ValueError(
+                "A hook or a patched `forward`, on this module or on its `output`, changes what "
+                "it computes. Both are left out with the LayerNorm. Move the change to the "
+                "module's `self` or `output.dense`."
+            )
+
+    def _forward(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+        return self.family.forward(module, x, **keywords)
+
+
+class BlockPart(AttentionPart):
+    def __init__(self, module: nn.Module, block: Block, family: Family, at_zero: bool) -> None:
+        self.block, self.norm_first = block, block.norm_first(module)
+        super().__init__(self.attention(module), family, at_zero)
+
+    def attention(self, module: Any) -> Any:
+        return module.get_submodule(self.block.attention)
+
+    def settle(self, copy: nn.Module, run: Run) -> None:
+        """Save most of the work: give the network only the last position, if that is exact."""
+        if self.norm_first and is_unchanged(copy):
+            expected = run(self)
+            hook = partial(keep_last, position_axis(self.attention(copy)))
+            handle = copy.get_submodule(self.block.network_norm).register_forward_pre_hook(hook)
+            if not _close(expected, run(self)):
+                handle.remove()
+
+    def _forward(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+        axis = position_axis(self.attention(module))
+        output: Tensor = module(x.movedim(1, axis), *self.block.arguments, **keywords)
+        return output.select(axis, -1)
+
+
+class SublayerPart(BlockPart):
+    """The block's own attention and norm, joined by the residual."""
+
+    def settle(self, copy: nn.Module, run: Run) -> None:
+        if not _close(*run(self._without_network)):
+            raise ValueError(
+                "This block does more than join its attention, its norm and its network. Look for "
+                "a hook or a patched `forward` on the block, which the sublayer would leave out."
+            )
+
+    def _forward(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+        norm = module.get_submodule(self.block.norm)
+        attend = partial(self.family.forward, self.attention(module), **keywords)
+        if self.norm_first:
+            return x[:, -1] + attend(norm(x))
+        output: Tensor = norm(x[:, -1:] + attend(x)[:, None])
+        return output[:, -1]
+
+    def _without_network(self, module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The block's output while its network adds nothing, and the same from the sublayer."""
+        found = self(module, x)
+        if not self.norm_first:
+            found = module.get_submodule(self.block.network_norm)(found[:, None])[:, -1]
+        end = module.get_submodule(self.block.network_end)
+        with end.register_forward_hook(lambda _, __, y: torch.zeros_like(y)):
+            x, keywords = self.positions(x) if self.positions else (x, {})
+            return super()._forward(module, x, keywords), found
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    """Whether two runs agree, whose sums were taken in different orders."""
+    return agree(a, b, 64 * torch.finfo(a.dtype).eps * gap(a, 0 * a))
+
+
+def choose(
+    module: nn.Module, part: str | None, at_zero: bool
+) -> tuple[nn.Module, AttentionPart | None]:
+    """The module to copy, and how to run it if it is supported. `part=None` is all of it."""
+    block = block_of(module)
+    attention = module.get_submodule(block.attention) if block else module
+    if not (family := family_of(attention)):
+        return module, None
+    if block and part != "attention":
+        kind = SublayerPart if part == "sublayer" else BlockPart
+        return module, kind(module, block, family, at_zero)
+    if part not in (None, "attention"):
+        raise ValueError(
+            f"A {class_of(module).__name__} is the attention alone. For part={part!r}, pass the "
+            "block that holds it."
+        )
+    return attention, AttentionPart(attention, family, at_zero)

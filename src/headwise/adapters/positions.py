@@ -1,0 +1,43 @@
+"""The rotary positions that a Hugging Face model hands to its attention modules."""
+
+import copy
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headwise.adapters.families import class_of
+
+
+class Positions:
+    """The model's own rotary embedding, built from the config that its attention holds."""
+
+    def __init__(self, attention: Any, at_zero: bool) -> None:
+        kind = next(x for x in class_of(attention).__mro__ if "forward" in vars(x))
+        name = kind.__name__.replace("Attention", "RotaryEmbedding")
+        with torch.device("cpu"):
+            embedding = getattr(sys.modules[kind.__module__], name)(copy.deepcopy(attention.config))
+        self._embedding, self.at_zero = embedding, at_zero
+        self.angles: Tensor = embedding.inv_freq  # a step, for each plane that turns
+        self.gain = float(embedding.attention_scaling)  # of those planes, in queries and in keys
+        if at_zero and self.gain != 1:
+            raise ValueError(
+                f"This layer has rotary positions of the type {embedding.rope_type!r}, which "
+                f"rescale its scores even at position 0, by {self.gain**2:.3g}. Leave `positions` "
+                "out to run it at its real positions."
+            )
+        # The model applies a window through its mask. Qwen2 sets it by layer, and Llama has none.
+        owner = attention.config if attention.config.model_type == "mistral" else attention
+        self.window: int | None = getattr(owner, "sliding_window", None)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """The tokens that the last one attends to, and the keywords that give their positions."""
+        places = torch.arange(x.shape[1], device=x.device)[None] * (not self.at_zero)
+        if self.window:
+            x, places = x[:, -self.window :], places[:, -self.window :]
+        # Some types remember the longest sequence so far, so each call starts from a new copy.
+        config = self._embedding.config
+        embedding = copy.deepcopy(self._embedding, {id(config): config})
+        embedding.to(x.device, torch.promote_types(x.dtype, torch.float32))
+        return x, {"position_embeddings": embedding(x, places), "attention_mask": None}
