@@ -23,6 +23,7 @@ from headwise.models.attention import Attention
 from headwise.models.comparison import compare, distance, equivalent
 from headwise.models.distinguishing import distinguish
 from headwise.models.kinds import load
+from headwise.models.norms import Norm
 from headwise.models.transformer import Transformer
 from headwise.paper.enclosures import enclose
 from headwise.recovery import recover, recover_from_labels, recover_transformer, verify
@@ -39,6 +40,7 @@ __all__ = [
     "HeadwiseError",
     "Interpolation",
     "Isolation",
+    "Norm",
     "OracleError",
     "Problem",
     "Recovery",

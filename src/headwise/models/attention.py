@@ -23,10 +23,12 @@ from headwise.arrays import Array, dyadic, read_only
 from headwise.extras import require
 from headwise.models.base import Model
 from headwise.models.canonical import canonical
-from headwise.models.files import Format, Stored
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.files import Format, Stored, oldest_version
+from headwise.models.folding import with_norm
+from headwise.models.layer import AT_POSITION_ZERO, Head, Layer, Matrix
 from headwise.models.norms import Norm
 from headwise.models.precise import PreciseOracle
+from headwise.models.projections import Pairing, from_projections
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, balls, digits_held, mpfs
 
 if TYPE_CHECKING:
@@ -43,12 +45,16 @@ class Attention(Model):
     offset a number; for k outputs they are (H, d, k), (d, k) and (k,). None means zeros.
     Arrays that hold `mpmath.mpf` make a high-precision model, which answers in them too.
 
+    With a `norm` before, the heads see normalised tokens and the skip sees the raw one. A norm
+    after acts on the output. The model keeps the same function in the one form that answers can
+    identify, so its arrays may differ from those given. `from_qkv` can add rotary positions.
+
     >>> model = Attention(W=[[[0.0]]], v=[[2.0]])  # twice the mean token
     >>> model([[[1.0], [2.0]]])
     array([3.])
     """
 
-    _format = Format("headwise.attention", newest=2)
+    _format = Format("headwise.attention", newest=3)
 
     def __init__(
         self,
@@ -58,6 +64,7 @@ class Attention(Model):
         query_bias: ArrayLike | None = None,
         skip: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        norm: Norm | None = None,
     ) -> None:
         W, v = real_array("W", W, long=True), real_array("v", v, long=True)
         if W.ndim != 3 or W.shape[1] != W.shape[2] or W.shape[1] == 0:
@@ -80,8 +87,58 @@ class Attention(Model):
             parts = [mpfs(part) for part in parts]
         W, v, biases, skip, offset = parts
         heads = (Head(Matrix(W[h]), biases[h], Matrix(v[h].reshape(d, -1))) for h in range(H))
-        self._layer = Layer(tuple(heads), skip.reshape(d, -1), offset.reshape(-1), digits)
+        layer = Layer(tuple(heads), skip.reshape(d, -1), offset.reshape(-1), digits)
+        self._layer = layer if norm is None else with_norm(layer, norm)
         self._scalar = not tail
+
+    @classmethod
+    def from_qkv(
+        cls,
+        q: ArrayLike,
+        k: ArrayLike,
+        v: ArrayLike,
+        o: ArrayLike,
+        heads: int,
+        *,
+        kv_heads: int | None = None,
+        scale: float | None = None,
+        q_bias: ArrayLike | None = None,
+        k_bias: ArrayLike | None = None,
+        v_bias: ArrayLike | None = None,
+        o_bias: ArrayLike | None = None,
+        norm: Norm | None = None,
+        residual: bool = False,
+        angles: ArrayLike | None = None,
+        pairing: Pairing = "halves",
+    ) -> Attention:
+        """The model of a module's four projections, each stored (out, in) as in `nn.Linear`.
+
+        Consecutive heads share each of the `kv_heads` keys and values; if None, k's shape gives
+        the count. `scale` multiplies the scores, and is 1/√(a head's width) if None. `residual`
+        adds the last token to the output, ahead of a norm after.
+
+        `angles`, (p,) or (heads, p), gives rotary positions: the radians by which each of p planes
+        turns from one position to the next. They are made of a head's first 2p coordinates. The
+        `pairing` "halves" joins j with j + p, as Hugging Face's Llama does, and "adjacent" joins
+        2j with 2j + 1.
+
+        >>> eye = np.eye(4)
+        >>> Attention.from_qkv(eye, eye, eye, eye, heads=2, angles=[0.1])
+        Attention(dim=4, heads=2, outputs=4, rotary positions)
+        """
+        layer = from_projections(
+            (q, q_bias),
+            (k, k_bias),
+            (v, v_bias),
+            (o, o_bias),
+            heads,
+            kv_heads=kv_heads,
+            scale=scale,
+            angles=angles,
+            pairing=pairing,
+            residual=residual,
+        )
+        return wrap(layer if norm is None else with_norm(layer, norm), scalar=False)
 
     @classmethod
     def random(cls, dim: int, heads: int, rank: int | None = None, rng: Seed = None) -> Attention:
@@ -133,7 +190,25 @@ class Attention(Model):
 
     @property
     def norm(self) -> Norm | None:
+        """The gain and bias of a norm before are folded into the heads, so it has none left."""
         return self._layer.norm
+
+    @property
+    def angles(self) -> tuple[Array, ...] | None:
+        """Each head's rotary angles in radians a position, or None if there are no positions."""
+        if not self._layer.rotary:
+            return None
+        rotaries = (head.rotary for head in self._layer.heads)
+        return tuple(read_only(x.angles if x else np.zeros(0)) for x in rotaries)
+
+    def at_distance(self, k: int) -> Attention:
+        """A model without positions, whose heads are those met k places before the last token.
+
+        `W` and `query_bias` are those at distance 0.
+        """
+        if whole("k", k, 0) and self._layer.at_position_zero:
+            raise ValueError(f"Nothing is known of distance {k}. {AT_POSITION_ZERO}")
+        return wrap(self._layer.at_distance(k), self._scalar)
 
     def __call__(self, X: ArrayLike) -> Array:
         """The last token's output for each sequence: (batch, n, dim) to (batch,) or (batch, k)."""
@@ -152,13 +227,15 @@ class Attention(Model):
     def __repr__(self) -> str:
         outputs = "" if self._scalar else f", outputs={self._layer.outputs}"
         digits = "" if self.digits is None else f", digits={self.digits}"
-        return f"Attention(dim={self.dim}, heads={self.heads}{outputs}{digits})"
+        parts = "".join(f", {part}" for part in self._layer.parts)
+        summary = f"Attention(dim={self.dim}, heads={self.heads}{outputs}{digits}{parts})"
+        return "\n".join([summary, *self.caveats])
 
     def canonical(self, tol: float = 0) -> Attention:
         """The same function with equal heads merged and zero heads dropped, largest W first.
 
-        Heads are equal if their W and query bias agree to the relative tolerance `tol`.
-        A head is zero if its v is at most `tol` times the largest.
+        Heads are equal if their W and query bias agree, at every distance, to the relative
+        tolerance `tol`. A head is zero if its v is at most `tol` times the largest.
         """
         return wrap(canonical(self._layer, tolerance(tol)), self._scalar)
 
@@ -179,8 +256,7 @@ class Attention(Model):
         return wrap(canonical(self._layer))
 
     def _stored(self) -> Stored:
-        version = 1 if self.digits is None else 2  # which added long numbers
-        return Stored(self._format, version, self._layer, self._scalar)
+        return Stored(self._format, oldest_version(self._layer), self._layer, self._scalar)
 
     @classmethod
     def _restored(cls, stored: Stored) -> Self:

@@ -26,6 +26,11 @@ class Model(ABC):
     def dim(self) -> int:
         return self._attention().dim
 
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """Sentences that say how the model falls short of the layer that it came from."""
+        return self._attention().caveats
+
     @abstractmethod
     def __call__(self, X: ArrayLike) -> Array: ...
 

@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,12 @@ from headwise.arguments import whole_digits
 from headwise.arrays import Array, floats
 from headwise.errors import FormatError
 from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.norms import Norm
+from headwise.models.rotary import Rotary
 from headwise.models.writing import write_whole
 from headwise.precision import balls, from_binary, mpfs, to_binary
+
+MARKS = ("of_block", "at_position_zero")
 
 
 @dataclass(frozen=True)
@@ -42,14 +46,24 @@ class Stored:
     notes: dict[str, Any] = field(default_factory=dict)  # where a recovered model came from
 
 
+def oldest_version(layer: Layer) -> int:
+    """The first version of the attention format that can hold this layer."""
+    if layer.norm or layer.rotary or layer.of_block:
+        return 3
+    return 1 if layer.digits is None else 2
+
+
 def write(path: str | os.PathLike[str], stored: Stored) -> None:
     layer = stored.layer
     tensors = {"skip": layer.skip, "offset": layer.offset, **stored.vectors}
     for h, head in enumerate(layer.heads):
-        tensors[f"heads.{h}.query_bias"] = head.bias
-        for name, matrix in (("W", head.W), ("v", head.v)):
-            tensors |= {f"heads.{h}.{name}.{i}": part for i, part in enumerate(matrix.factors)}
+        tensors |= {f"heads.{h}.{name}": array for name, array in _tensors(head).items()}
     described = {"heads": len(layer.heads), "scalar": stored.scalar, "notes": stored.notes}
+    described |= {mark: True for mark in MARKS if getattr(layer, mark)}
+    if norm := layer.norm:
+        described["norm"] = {"kind": norm.kind, "where": norm.where, "eps": norm.eps}
+        if norm.where == "after":
+            tensors |= {"norm.gain": norm.gain, "norm.bias": norm.bias}
     if layer.digits is None:
         # safetensors writes the buffer as it lies, which would scramble a transposed array.
         tensors = {name: np.ascontiguousarray(array, "<f8") for name, array in tensors.items()}
@@ -63,6 +77,14 @@ def write(path: str | os.PathLike[str], stored: Stored) -> None:
         "sha256": _checksum(about, tensors),
     }
     write_whole(Path(path), [save(tensors, metadata)])
+
+
+def _tensors(head: Head) -> dict[str, Array]:
+    tensors = {f"v.{i}": factor for i, factor in enumerate(head.v.factors)}
+    if x := head.rotary:
+        return tensors | {"key": x.key, "query": x.query, "angles": x.angles}
+    scoring = {f"W.{i}": factor for i, factor in enumerate(head.W.factors)}
+    return tensors | scoring | {"query_bias": head.bias}
 
 
 def require_contents(path: str | os.PathLike[str]) -> None:
@@ -145,8 +167,8 @@ def _assemble(
         raise ValueError("a tensor is not finite")
     d, k = tensors["skip"].shape
 
-    def vector(name: str, size: int) -> Array:
-        if tensors[name].shape != (size,):
+    def take(name: str, *shape: int) -> Array:
+        if tensors[name].shape != shape:
             raise ValueError(f"{name} has the wrong shape")
         return tensors.pop(name)
 
@@ -161,14 +183,38 @@ def _assemble(
         return Matrix(*factors)
 
     def head(name: str) -> Head:
-        return Head(matrix(f"{name}.W", d), vector(f"{name}.query_bias", d), matrix(f"{name}.v", k))
+        v = matrix(f"{name}.v", k)
+        if f"{name}.angles" not in tensors:
+            return Head(matrix(f"{name}.W", d), take(f"{name}.query_bias", d), v)
+        p = tensors[f"{name}.angles"].size
+        key, query = take(f"{name}.key", d + 1, 2 * p), take(f"{name}.query", 2 * p, d + 1)
+        return Head.rotating(Rotary(key, query, take(f"{name}.angles", p)), v)
+
+    def norm(fields: dict[str, Any]) -> Norm:
+        plain = Norm.plain(fields["kind"], fields["where"], fields["eps"], d)
+        if plain.where == "before":
+            return plain
+        return replace(plain, gain=take("norm.gain", k), bias=take("norm.bias", k))
 
     heads = tuple(head(f"heads.{h}") for h in range(about["heads"]))
-    layer = Layer(heads, tensors.pop("skip"), vector("offset", k), digits)
-    vectors = {name: vector(name, k) for name in known.vectors}
+    layer = Layer(heads, tensors.pop("skip"), take("offset", k), digits)
+    layer = replace(layer, **{mark: about[mark] for mark in MARKS if mark in about})
+    if "norm" in about:
+        layer = replace(layer, norm=norm(about["norm"]))
+    _require_consistent(layer, version)
+    vectors = {name: take(name, k) for name in known.vectors}
     if tensors or 0 in (d, k) or (about["scalar"] and k != 1):
         raise ValueError("the tensors do not match the description")
     return Stored(known, version, layer, bool(about["scalar"]), vectors, _notes(about))
+
+
+def _require_consistent(layer: Layer, version: int) -> None:
+    if any(type(getattr(layer, mark)) is not bool for mark in MARKS):
+        raise ValueError(f"{' and '.join(MARKS)} must be true or false")
+    if oldest_version(layer) == 3 and (version < 3 or layer.digits):
+        raise ValueError("a norm, rotary positions or a block's mark needs version 3, in float64")
+    if layer.rotary and layer.at_position_zero:
+        raise ValueError("it has rotary positions, but is marked as seen only at position 0")
 
 
 def _notes(about: dict[str, Any]) -> dict[str, Any]:
@@ -185,6 +231,8 @@ def _notes(about: dict[str, Any]) -> dict[str, Any]:
             and numbers([fields.get("error")], 0)
             and numbers(fields.get("uncertainty"), 0)
             and len(fields["uncertainty"]) == about["heads"]
+            and type(length := fields.get("checked_length", 1)) is int
+            and 0 < length < 2**53
         )
 
     notes = dict(about["notes"])

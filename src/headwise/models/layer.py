@@ -12,6 +12,15 @@ from headwise.arrays import Array, floats, norm
 from headwise.models.norms import Norm
 from headwise.models.rotary import Rotary
 
+OF_BLOCK = (
+    "The feed-forward network and the constant offset were not recovered, so the model is the "
+    "block's attention half, x + attention(norm(x)), up to a constant."
+)
+AT_POSITION_ZERO = (
+    "The layer has rotary positions, but was seen with every token at position 0, so the model "
+    "holds only there."
+)
+
 
 class Matrix:
     """A matrix held as a product: one factor if it is dense, two if it has low rank."""
@@ -138,6 +147,22 @@ class Layer:
     @property
     def outputs(self) -> int:
         return len(self.offset)
+
+    @property
+    def rotary(self) -> bool:
+        return any(head.rotary for head in self.heads)
+
+    @property
+    def parts(self) -> list[str]:
+        """What it has beside plain heads, in words."""
+        return [str(self.norm)] * bool(self.norm) + ["rotary positions"] * self.rotary
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        return (OF_BLOCK,) * self.of_block + (AT_POSITION_ZERO,) * self.at_position_zero
+
+    def at_distance(self, distance: int) -> Layer:
+        return replace(self, heads=tuple(head.at_distance(distance) for head in self.heads))
 
     @cached_property
     def rounded(self) -> Layer:

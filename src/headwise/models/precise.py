@@ -56,6 +56,11 @@ class PreciseOracle:
     """
 
     def __init__(self, layer: Layer, digits: int, scalar: bool) -> None:
+        if layer.norm or layer.rotary:
+            raise ValueError(
+                "A model with a norm or rotary positions cannot answer at high precision. "
+                "Call the model itself for float64 answers."
+            )
         self.dim, self.digits = layer.dim, digits
         self._arguments, self._scalar = (layer, digits, scalar), scalar
         d, k = layer.skip.shape

@@ -77,7 +77,8 @@ class Transformer(Model):
         return self._network(tokens(X, self.dim))
 
     def __repr__(self) -> str:
-        return f"Transformer(dim={self.dim}, heads={self.heads}, units={self.units})"
+        sizes = f"dim={self.dim}, heads={self.heads}, units={self.units}"
+        return "\n".join([f"Transformer({sizes})", *self.caveats])
 
     def odd_part(self) -> Attention:
         """T(X) − T(−X): the same heads, with the effective values Σ_j w[j] · B[j, h]."""
