@@ -242,7 +242,8 @@ class Attention(Model):
     def to_torch(self, causal: bool = True) -> AttentionModule:
         """A float64 torch module that maps (batch, n, dim) to every position's output.
 
-        Position i attends to the tokens up to i if `causal`, and else to all of them.
+        Position i attends to the tokens up to i if `causal`, and else to all of them. The module
+        is called as `module(x, mask=None, positions=None)`, where the mask is false for padding.
         """
         require("torch")
         from headwise.models.torch_modules import AttentionModule
