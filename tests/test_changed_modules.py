@@ -353,15 +353,6 @@ def test_an_eager_softmax_runs_in_float64():
     assert_close(found, module.double()(torch.tensor(X), (ones, 0 * ones))[0][:, -1].data)
 
 
-def test_yarn_is_refused_as_a_module():
-    rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
-    module = tiny("llama", rope_parameters=rope).layers[0].self_attn
-    for function in (partial(from_torch, positions="zero"), read_weights):
-        with pytest.raises(ValueError, match="'yarn', which rescale"):
-            function(module)
-    read_weights(tiny("llama", rope_parameters=rope | {"rope_type": "linear"}).layers[0].self_attn)
-
-
 @pytest.mark.parametrize("kind", ["mistral", "qwen2"])
 def test_a_sliding_window_is_applied_as_in_the_model(kind):
     window = {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 0}

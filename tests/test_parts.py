@@ -35,8 +35,6 @@ def test_each_part_is_the_one_inside_the_model(kind, tmp_path):
     for part, expected in [("block", block["y"]), ("sublayer", sublayer)]:
         oracle = from_pretrained(tmp_path, 1, part=part, dtype="float64")
         assert_close(oracle(x), expected, tolerance)
-    if kind in ROTARY:
-        return
     truth = read_weights(tmp_path, 1, part="sublayer")
     assert_close(truth(x), sublayer, tolerance)
     assert truth.norm.where == ("after" if after else "before")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwise.adapters.families import class_of
+from headwise.adapters.families import Affine, class_of
 
 
 class Positions:
@@ -41,3 +41,10 @@ class Positions:
         embedding = copy.deepcopy(self._embedding, {id(config): config})
         embedding.to(x.device, torch.promote_types(x.dtype, torch.float32))
         return x, {"position_embeddings": embedding(x, places), "attention_mask": None}
+
+    def scaled(self, query: Affine, width: int) -> Affine:
+        """The query projection with the gain that its turning rows and the key's are given."""
+        weight, bias = query
+        gains = weight.new_ones(len(weight))
+        gains.view(-1, width)[:, : 2 * len(self.angles)] = self.gain**2
+        return gains[:, None] * weight, None if bias is None else gains * bias

@@ -11,17 +11,18 @@ from numpy.typing import ArrayLike
 
 from headwise.adapters.pretrained import saved_block
 from headwise.adapters.torch import TorchOracle, is_zero, part_name
-from headwise.arguments import readout_vector, real_array
+from headwise.arguments import readout_vector
 from headwise.arrays import Array
 from headwise.extras import require
 from headwise.models.attention import Attention, wrap
 from headwise.models.folding import with_norm
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.projections import from_projections
 
 if TYPE_CHECKING:
     import torch
 
-    from headwise.adapters.families import Affine, Projections
+    from headwise.adapters.parts import AttentionPart
 
 # Both sides compute in float64. This leaves room for scores of 1e7, which magnify its rounding.
 TOLERANCE = 1e-8
@@ -39,23 +40,22 @@ def read_weights(
 ) -> Attention:
     """The `Attention` that `from_torch` or `from_pretrained` answers with, in the layer's order.
 
-    With a head's projections Q, K, Val and O, and the scores' scale s, usually 1/√width:
+    `part="sublayer"` adds the norm and the residual. `part="block"` is what `recover_from_block`
+    finds: the sublayer of a pre-norm block, without its offset. `positions="zero"` reads a rotary
+    layer as it acts with every token at position 0.
 
-        W = s KᵀQ    query_bias = s Kᵀb_q    v = ValᵀOᵀ    offset = O b_v + b_o
-
-    The key bias cancels in the softmax. A rotary layer is read at position 0. A projection with an
-    adapter or a hook is read as it acts. The result is confirmed against the module's own forward
-    pass on up to 9 tokens, and a module that computes anything else raises a `ValueError`. A longer
-    sliding window is not seen, and the result is then right only within that window.
+    A projection with an adapter or a hook is read as it acts. The result is confirmed against the
+    module's own forward pass on up to 9 tokens, and a module that computes anything else raises a
+    `ValueError`. A sliding window, or a change of angles, that starts later is not seen, and the
+    result is then right only up to that length.
     """
     require("torch")
     import torch
 
-    from headwise.adapters.blocks import read_norm
     from headwise.adapters.families import unsupported
     from headwise.adapters.parts import SublayerPart, choose
 
-    part, at_zero = part_name(part), is_zero(positions) or True
+    part, at_zero = part_name(part), is_zero(positions)
     if isinstance(module_or_name, str | os.PathLike):
         module = saved_block(module_or_name, layer, part, at_zero)
     elif layer != 0:
@@ -71,20 +71,13 @@ def read_weights(
             'its network. Use part="sublayer" (--part sublayer).'
         )
 
-    def read(copy: torch.nn.Module, _: object) -> Layer:
-        plain = _layer(known.family.projections(known.attention(copy)))
-        if not isinstance(known, SublayerPart):
-            return plain
-        norm = read_norm(copy.get_submodule(known.block.norm), known.norm_first, known.dim)
-        return with_norm(replace(plain, skip=np.eye(known.dim)), norm)
-
     oracle = TorchOracle(module, known, None, torch.float64, device=torch.device("cpu"))
     rng = np.random.default_rng(0)
     scales = np.repeat(SCALES, 2)[:, None, None]
     trials = [scales * rng.standard_normal((len(scales), n, oracle.dim or 0)) for n in LENGTHS]
     # This comes first, since pruning and `weight_norm` bring `weight` up to date in a forward pass.
     answers = [oracle(X) for X in trials]
-    whole = oracle.run(trials[0], read)
+    whole = oracle.run(trials[0], lambda copy, _: _layer(known, copy))
     for X, expected in zip(trials, answers, strict=True):
         _confirm(wrap(whole, scalar=False)(X), expected)
     if part == "block":
@@ -106,23 +99,23 @@ def _confirm(found: Array, expected: Array) -> None:
         )
 
 
-def _layer(parts: Projections) -> Layer:
-    (Q, b_q), (K, _), (Val, b_v), (O, b_o) = map(  # noqa: E741
-        _arrays, (parts.query, parts.key, parts.value, parts.output)
-    )
-    # With grouped queries, consecutive heads share a key and a value.
-    shared = np.arange(len(K)).reshape(-1, parts.width).repeat(len(Q) // len(K), axis=0).ravel()
-    K, Val, b_v = K[shared], Val[shared], b_v[shared]
-    heads = []
-    for rows in np.arange(len(Q)).reshape(-1, parts.width):
-        key = parts.scale * K[rows].T
-        heads.append(Head(Matrix(key, Q[rows]), key @ b_q[rows], Matrix(Val[rows].T, O.T[rows])))
-    return Layer(tuple(heads), np.zeros((Q.shape[1], len(O))), O @ b_v + b_o)
+def _layer(part: AttentionPart, module: torch.nn.Module) -> Layer:
+    from headwise.adapters.blocks import read_norm
+    from headwise.adapters.parts import SublayerPart
 
-
-def _arrays(affine: Affine) -> tuple[Array, Array]:
-    weight, bias = affine
-    return (
-        real_array("a weight", weight),
-        np.zeros(len(weight)) if bias is None else real_array("a bias", bias),
+    found, positions = part.family.projections(part.attention(module)), part.positions
+    turning = None if positions is None or positions.at_zero else positions
+    layer = from_projections(
+        turning.scaled(found.query, found.width) if turning else found.query,
+        found.key,
+        found.value,
+        found.output,
+        len(found.query[0]) // found.width,
+        scale=found.scale,
+        angles=turning.angles if turning else None,
+        residual=isinstance(part, SublayerPart),
     )
+    if isinstance(part, SublayerPart):
+        norm = module.get_submodule(part.block.norm)
+        layer = with_norm(layer, read_norm(norm, part.norm_first, part.dim))
+    return replace(layer, at_position_zero=bool(positions and positions.at_zero))
