@@ -69,15 +69,6 @@ def trial(case, layer, path):
     return [type(result.method).__name__, *figures[:4], *rest], met
 
 
-class StandIn(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.copy = model.to_torch()
-
-    def forward(self, x, **_):
-        return self.copy(x), None
-
-
 @torch.no_grad()
 def unchanged_choices(paths):
     """On Python's own reference text, with every attention layer replaced at once."""
@@ -89,8 +80,8 @@ def unchanged_choices(paths):
         return torch.cat([model(x[None]).logits[0].argmax(-1) for x in ids.split(512)])
 
     before = choices()
-    for block, path in zip(model.transformer.h, paths, strict=True):
-        block.attn = StandIn(headwise.load(path))
+    for layer, path in enumerate(paths):
+        model = headwise.substitute(model, headwise.load(path), layer)
     return int((choices() == before).sum()), len(ids)
 
 

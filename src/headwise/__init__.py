@@ -2,6 +2,7 @@
 
 from headwise.adapters.onnx import from_onnx
 from headwise.adapters.pretrained import from_pretrained
+from headwise.adapters.substitution import substitute
 from headwise.adapters.torch import from_torch
 from headwise.adapters.weights import read_weights
 from headwise.auditing.trials import audit
@@ -62,5 +63,6 @@ __all__ = [
     "recover",
     "recover_from_labels",
     "recover_transformer",
+    "substitute",
     "verify",
 ]

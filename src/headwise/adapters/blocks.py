@@ -23,6 +23,8 @@ class Block:
     network_end: str  # the last module of the feed-forward network, before its residual
     norm_first: Callable[[Any], bool] = lambda _: True
     arguments: tuple[None, ...] = ()  # that its forward requires after the tokens: an empty mask
+    # If the attention module holds the norm too: its heads, and then their output projection.
+    pieces: tuple[str, ...] = ()
 
 
 BLOCKS = (
@@ -36,6 +38,7 @@ BLOCKS = (
         ("BertLayer", "RobertaLayer", "XLMRobertaLayer", "ElectraLayer"),
         *("attention", "attention.output.LayerNorm", "output.LayerNorm", "output.dense"),
         norm_first=lambda _: False,
+        pieces=("attention.self", "attention.output.dense"),
     ),
     Block(
         ("TransformerBlock",),  # DistilBERT's

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
@@ -73,28 +73,41 @@ def saved_block(
         raise FormatError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error
 
 
+def require_supported(name: str, kind: object) -> None:
+    from headwise.adapters.families import refuse_outside
+
+    refuse_outside(kind)
+    if kind not in list(PLACES):
+        raise ValueError(
+            f"{name} has the model type {kind!r}. Supported: {', '.join(sorted(PLACES))}."
+        )
+
+
+def require_layer(name: str, config: Any, layer: int) -> None:
+    if layer >= config.num_hidden_layers:
+        raise ValueError(f"{name} has layers 0 to {config.num_hidden_layers - 1}, not {layer}.")
+
+
+def block_path(kind: str, layer: int) -> str:
+    return PLACES[kind].format(layer).rpartition(".")[0]
+
+
 def _load(name: str, layer: int, part: str, at_zero: bool) -> torch.nn.Module:
     import torch
     from transformers import AutoConfig, AutoModel
 
     from headwise.adapters import saved
     from headwise.adapters.blocks import block_of
-    from headwise.adapters.families import refuse_outside
 
     # Read as plain data first, so that any other family gets our message and not a prompt.
     fields = saved.read_fields(name)
-    if (kind := fields.get("model_type")) not in list(PLACES):
-        refuse_outside(kind)
-        raise ValueError(
-            f"{name} has the model type {kind!r}. Supported: {', '.join(sorted(PLACES))}."
-        )
+    require_supported(name, kind := fields.get("model_type"))
     saved.require_known_fields(name, fields, layer, at_zero)
     tensors = saved.read_headers(name, fields)
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     if config.model_type != kind:
         raise ValueError(f"{name} loads as the unsupported model type {config.model_type!r}.")
-    if layer >= config.num_hidden_layers:
-        raise ValueError(f"{name} has layers 0 to {config.num_hidden_layers - 1}, not {layer}.")
+    require_layer(name, config, layer)
     saved.require_room(name, config, tensors)
     with torch.device("cpu") if torch.empty(0).is_meta else nullcontext():
         model, report = AutoModel.from_pretrained(
@@ -105,8 +118,7 @@ def _load(name: str, layer: int, part: str, at_zero: bool) -> torch.nn.Module:
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
         )
-    attention = PLACES[config.model_type].format(layer)
-    place = attention.rpartition(".")[0]
+    attention, place = PLACES[config.model_type].format(layer), block_path(config.model_type, layer)
     module: torch.nn.Module = model.get_submodule(place)
     block = block_of(module)
     assert block

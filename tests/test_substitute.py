@@ -1,0 +1,115 @@
+"""A model with its own weights put back by `substitute` must be the model that it was."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hosts import ROTARY, forward, tiny
+
+from headwise import from_torch, read_weights, recover, substitute
+from headwise.adapters.pretrained import PLACES, block_path
+from headwise.models.attention import unwrap, wrap
+
+IDS = torch.tensor([[0, 0, 0, 3, 4, 5], [3, 8, 4, 5, 6, 7]])
+MASK = (IDS > 0).long()
+
+
+def truth(model, layer=0, **options):
+    block = model.base_model.get_submodule(block_path(model.config.model_type, layer))
+    return read_weights(block, **options)
+
+
+def both_layers(model):
+    """One layer's attention and the other's sublayer, in a host whose own are then of no use."""
+    parts = truth(model, 0), truth(model, 1, part="sublayer")
+    spoiled = substitute(model, parts[0])
+    for parameter in spoiled.base_model.get_submodule(
+        PLACES[model.config.model_type].format(1)
+    ).parameters():
+        parameter.data.zero_()
+    return substitute(spoiled, parts[1], layer=1)
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)  # hosts' angles are float32
+
+
+@pytest.mark.parametrize("kind", PLACES)
+def test_every_family(kind):
+    model = tiny(kind).double()
+    padded = {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]])}
+    expected = forward(model), forward(model, **padded)
+    copy = both_layers(model)
+    assert_close((forward(copy), forward(copy, **padded)), expected)
+    other = substitute(model, truth(model, 1))
+    assert (forward(other) - expected[0]).abs().max() > 1e-3
+    assert torch.equal(forward(model), expected[0])
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "eager"])
+@pytest.mark.parametrize("kind", ["gpt2", "bert", *ROTARY])
+def test_generation_with_padding_and_with_each_cache(kind, kernel):
+    changes = {"mistral": {"sliding_window": 9}, "bert": {"is_decoder": True}}.get(kind, {})
+    model = tiny(kind, transformers.AutoModelForCausalLM, **changes).float()
+    model.set_attn_implementation(kernel)
+    copy = both_layers(model)
+
+    def logits(model, rows, **options):
+        fixed = {"eos_token_id": None, "pad_token_id": 0, "output_logits": True}
+        inputs = {"input_ids": IDS[rows], "attention_mask": MASK[rows], "max_new_tokens": 6}
+        return model.generate(**inputs | fixed | options, return_dict_in_generate=True).logits
+
+    for rows in (slice(None), slice(1, 2)):
+        expected = logits(model, rows)
+        for options in ({}, {"use_cache": False}, {"cache_implementation": "static"}):
+            torch.testing.assert_close(logits(copy, rows, **options), expected, rtol=0, atol=1e-5)
+
+
+def test_a_recovery_goes_into_a_host_in_half_precision():
+    model = tiny("gpt2")
+    result = recover(from_torch(model.h[0].attn, dtype="float64"), rng=0)
+    found = forward(substitute(model.bfloat16(), result))
+    torch.testing.assert_close(found, forward(model), rtol=0, atol=0.05)
+
+
+def test_a_norm_before_without_the_residual():
+    model = tiny("gpt2").double()
+    inner = replace(unwrap(truth(model, part="sublayer")), skip=np.zeros((16, 16)))
+    assert_close(forward(substitute(model, wrap(inner))), forward(model))
+
+
+def test_a_blocks_half_fits_only_a_host_without_an_offset():
+    model = tiny("mistral").double()
+    assert_close(forward(substitute(model, truth(model, part="block"))), forward(model))
+    for model in map(tiny, ["gpt2", "qwen2"]):
+        with pytest.raises(ValueError, match="lacks the attention's constant offset"):
+            substitute(model, truth(model, part="block"))
+
+
+@pytest.mark.parametrize(
+    ("host", "source", "options", "message"),
+    [
+        ("llama", "llama", {"positions": "zero"}, "holds at position 0"),
+        ("gpt2", "llama", {}, "the host has none"),
+        ("bert", "gpt2", {"part": "sublayer"}, "norm before the attention, and the host"),
+        ("gpt2", "gpt2", {"readout": np.ones(16)}, "maps 16 to 1"),
+        ("qwen3", "llama", {}, "Qwen3 normalises"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_refused(host, source, options, message):
+    with pytest.raises(ValueError, match=message):
+        substitute(tiny(host), truth(tiny(source), **options))
+
+
+def test_bad_arguments():
+    model = tiny("gpt2")
+    with pytest.raises(ValueError, match="layers 0 to 1, not 2"):
+        substitute(model, truth(model), layer=2)
+    with pytest.raises(TypeError, match="expected a Hugging Face model"):
+        substitute(model.h[0], truth(model))
+    with pytest.raises(TypeError, match=r"expected a headwise\.Attention"):
+        substitute(model, "layer.safetensors")
+    with pytest.raises(ValueError, match="only another sublayer"):
+        substitute(substitute(model, truth(model, part="sublayer")), truth(model))
