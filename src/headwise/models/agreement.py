@@ -10,6 +10,7 @@ from headwise.models.base import Model
 from headwise.models.comparison import Comparison, compare
 from headwise.models.files import Stored
 from headwise.models.kinds import restored
+from headwise.models.rotary import LONGEST
 
 EXACT = 1e-9  # the tolerance between models that carry no uncertainty, as in `equivalent`
 PROMISE = 10  # a recovery is right to this many times its uncertainty
@@ -34,14 +35,16 @@ def agreement(first: Stored, second: Stored, tol: float | None = None) -> Agreem
     outputs = limit(error_a + error_b)
     # The skip is what the values leave unexplained, so it is as uncertain as they are.
     widest = limit(max([error_a + error_b, *heads_a, *heads_b]))
-    found = compare(a, b)
+    longest = _longest_promised(first, second)
+    found = compare(a, b, max_distance=longest)
     if found.unmatched:  # a recovery may merge heads that it cannot tell apart
-        found = compare(a, b, widest)
+        found = compare(a, b, widest, max_distance=longest)
     limits = [limit(heads_a[match.a] + heads_b[match.b]) for match in found.matched]
     same = (
-        all(match.error <= most for match, most in zip(found.matched, limits, strict=True))
+        not found.differences
+        and all(match.error <= most for match, most in zip(found.matched, limits, strict=True))
         and all(head.effect <= outputs for head in found.unmatched)
-        and max(found.skip, found.offset) <= widest
+        and max(found.skip, found.offset, found.norm) <= widest
         and (a._output_gap(b) or 0) <= outputs
     )
     return Agreement(found, limits, bool(same))
@@ -65,6 +68,13 @@ def _through_readout(stored: Stored, other: Stored) -> Model:
     if readout is not None and own is None and len(readout) == stored.layer.outputs:
         return wrap(stored.layer.rounded.projected(np.array(readout)[:, None]))
     return restored(stored)
+
+
+def _longest_promised(*models: Stored) -> int:
+    """The longest distance at which every recovery among them was checked."""
+    recoveries = (stored.notes.get("recovery") or {} for stored in models)
+    lengths = [fields["checked_length"] for fields in recoveries if "checked_length" in fields]
+    return int(min(lengths)) - 1 if lengths else LONGEST
 
 
 def _uncertainty(stored: Stored) -> tuple[list[float], float]:

@@ -9,14 +9,15 @@ import numpy as np
 
 from headwise.arrays import norm, relative
 from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.rotary import LONGEST, distances
 from headwise.precision import balls, mpfs, working
 
 
-def canonical(layer: Layer, tol: float = 0) -> Layer:
-    return replace(layer, heads=tuple(canonical_heads(layer, tol).values()))
+def canonical(layer: Layer, tol: float = 0, longest: int = LONGEST) -> Layer:
+    return replace(layer, heads=tuple(canonical_heads(layer, tol, longest).values()))
 
 
-def canonical_heads(layer: Layer, tol: float = 0) -> dict[int, Head]:
+def canonical_heads(layer: Layer, tol: float = 0, longest: int = LONGEST) -> dict[int, Head]:
     """The canonical heads, strongest first, each under the index of a head it came from."""
     strengths = Counter(head.strength for head in layer.heads)
 
@@ -26,15 +27,34 @@ def canonical_heads(layer: Layer, tol: float = 0) -> dict[int, Head]:
 
     groups: dict[int, list[Head]] = {}
     for index, head in sorted(enumerate(layer.heads), key=order):
-        first = next((i for i in groups if _equal(layer.heads[i], head, tol)), index)
+        first = next((i for i in groups if _equal(layer.heads[i], head, tol, longest)), index)
         groups.setdefault(first, []).append(head)
     merged = {index: merge(group, layer.digits) for index, group in groups.items()}
     least = tol * max((head.v.norm for head in layer.heads), default=0)
     return {index: head for index, head in merged.items() if head.v.norm > least}
 
 
-def separation(a: Head, b: Head) -> float:
-    """The relative distance between two heads' scores; absolute if one has none."""
+def separation(a: Head, b: Head, longest: int = LONGEST) -> float:
+    """The relative difference between two heads' scores; absolute if one has none.
+
+    For rotary heads it is the largest at any distance up to `longest`.
+    """
+    if not (a.rotary or b.rotary):
+        return _plain_separation(a, b)
+    return max(
+        max(_plain_separation(a.at_distance(k), b.at_distance(k)), key_bias_gap(a, b, k))
+        for k in distances(longest)
+    )
+
+
+def key_bias_gap(a: Head, b: Head, distance: int) -> float:
+    """The difference in what the key biases add to the scores, relative to the whole scores."""
+    x, y = a.key_bias_at(distance), b.key_bias_at(distance)
+    size = min(np.hypot(a.strength, norm(x)), np.hypot(b.strength, norm(y)))
+    return relative(norm(x - y), float(size))
+
+
+def _plain_separation(a: Head, b: Head) -> float:
     if len(a.W.factors) == len(b.W.factors) == 2:
         # From the factors alone, unless the heads are so near that this cancels.
         (left_a, right_a), (left_b, right_b) = a.W.factors, b.W.factors
@@ -50,17 +70,18 @@ def has_twins(layer: Layer) -> bool:
     return any(separation(a, b) < 0.5 for a, b in combinations(layer.heads, 2))
 
 
-def _equal(a: Head, b: Head, tol: float) -> bool:
+def _equal(a: Head, b: Head, tol: float, longest: int) -> bool:
     # Norms are cheap, and rule out most pairs. The 1e-12 allows for their rounding.
     gap = relative(abs(a.strength - b.strength), min(a.strength, b.strength))
-    return gap <= tol + 1e-12 and separation(a, b) <= tol
+    return gap <= tol + 1e-12 and separation(a, b, longest) <= tol
 
 
 def _contents(head: Head) -> tuple[Any, ...]:
     scoring, v = np.ascontiguousarray(head.scoring()), head.v.dense()
     if v.dtype == object:
         return scoring.tolist(), v.tolist()
-    return (scoring + 0.0).tobytes(), v.tobytes()  # adding zero turns -0.0 into 0.0
+    turned = head.at_distance(1).scoring().tobytes() if head.rotary else b""
+    return (scoring + 0.0).tobytes(), v.tobytes(), turned  # adding zero turns -0.0 into 0.0
 
 
 def merge(group: list[Head], digits: int | None) -> Head:

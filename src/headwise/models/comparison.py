@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from headwise.arguments import tolerance
+from headwise.arguments import tolerance, whole
 from headwise.arrays import Array, floats, norm, relative
-from headwise.models.base import Model, attention_of
-from headwise.models.canonical import canonical, canonical_heads, separation
+from headwise.models.base import Model
+from headwise.models.canonical import canonical, canonical_heads, key_bias_gap, separation
+from headwise.models.comparable import comparable, differences, norm_error
 from headwise.models.layer import Head, Layer
 from headwise.models.mergers import Unmatched, absorb
+from headwise.models.rotary import LONGEST, distances
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class Match:
     Errors are Frobenius norms relative to the second model's, or absolute where that is zero.
     `error` is what `Recovery.uncertainty` estimates: the larger of v's error and the joint
     error of W and the query bias, which is absolute if they are zero in either model.
+
+    For rotary heads each is the worst over the distances compared. `key_bias` is the error in what
+    the key bias adds to the scores at those distances, and `error` covers that too.
     """
 
     a: int
@@ -30,6 +35,7 @@ class Match:
     query_bias: float
     v: float
     error: float
+    key_bias: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -40,25 +46,40 @@ class Comparison:
     unmatched: tuple[Unmatched, ...]
     skip: float
     offset: float
+    norm: float = 0.0
+    """The largest relative error in eps, gain and bias; inf if the kinds or places differ."""
+    distances: tuple[int, ...] = (0,)
+    """Those at which the heads were compared."""
+    differences: tuple[str, ...] = ()
+    """A sentence for each difference that no tolerance excuses."""
+    caveats: tuple[str, ...] = ()
+    """Those of either model. What they leave unknown was not compared."""
 
 
 def distance(a: Model, b: Model) -> float:
     """The largest parameter difference under the best matching of canonical heads.
 
-    It is infinite if the head counts differ.
+    It is infinite if the head counts or the kinds of norm differ, or if only one model has rotary
+    positions. Rotary heads are compared by their scores at distances up to 255.
     """
-    x, y = map(canonical, _layers(a, b))
-    if len(x.heads) != len(y.heads):
+    x, y = map(canonical, comparable(a, b))
+    if len(x.heads) != len(y.heads) or differences(x, y, LONGEST):
         return np.inf
 
-    def largest(*differences: Array) -> float:
-        return max(float(np.abs(floats(difference)).max()) for difference in differences)
+    def largest(*gaps: Array) -> float:
+        return max(float(np.abs(floats(gap)).max()) for gap in gaps)
+
+    def scores(g: Head, h: Head, k: int) -> float:
+        gap = g.at_distance(k).scoring() - h.at_distance(k).scoring()
+        return largest(gap, g.key_bias_at(k) - h.key_bias_at(k))
 
     def cost(g: Head, h: Head) -> float:
-        return largest(g.scoring() - h.scoring(), g.v.dense() - h.v.dense())
+        return max(largest(g.v.dense() - h.v.dense()), *(scores(g, h, k) for k in _distances(x, y)))
 
-    heads = _bottleneck(_costs(x.heads, y.heads, cost))
-    return max(heads, largest(x.skip - y.skip, x.offset - y.offset))
+    rest = [x.skip - y.skip, x.offset - y.offset]
+    if (m := x.norm) and (n := y.norm):
+        rest += [np.array([m.eps - n.eps]), m.gain - n.gain, m.bias - n.bias]
+    return max(_bottleneck(_costs(x.heads, y.heads, cost)), largest(*rest))
 
 
 def equivalent(a: Model, b: Model, tol: float = 1e-9) -> bool:
@@ -67,12 +88,14 @@ def equivalent(a: Model, b: Model, tol: float = 1e-9) -> bool:
     That holds when their canonical forms agree (Proposition 3.1 of the paper). Each head's
     error counts in proportion to its share of the output. Transformers are compared by their
     outputs, at every unit's kink and elsewhere, since many networks give one function.
+    Rotary heads are compared at distances up to 255, and what a model's `caveats` leave unknown
+    is not compared.
     """
-    layers, tol = _layers(a, b), tolerance(tol)
+    layers, tol = comparable(a, b), tolerance(tol)
     if (gap := a._output_gap(b)) is not None:
         return gap <= tol
     x, y = (canonical(layer, tol) for layer in layers)
-    if len(x.heads) != len(y.heads):
+    if len(x.heads) != len(y.heads) or differences(x, y, LONGEST):
         return False
     size = max((head.v.norm for head in x.heads + y.heads), default=0)
 
@@ -80,40 +103,39 @@ def equivalent(a: Model, b: Model, tol: float = 1e-9) -> bool:
         scores = separation(g, h) * max(g.v.norm, h.v.norm)
         return max(scores, norm(g.v.dense() - h.v.dense())) / size
 
-    rest = *_linear_errors(x, y), *_linear_errors(y, x)
+    rest = *_linear_errors(x, y), *_linear_errors(y, x), norm_error(x, y), norm_error(y, x)
     return max(_bottleneck(_costs(x.heads, y.heads, cost)), *rest) <= tol
 
 
-def compare(a: Model, b: Model, tol: float = 0) -> Comparison:
+def compare(a: Model, b: Model, tol: float = 0, *, max_distance: int = LONGEST) -> Comparison:
     """Match the canonical heads of `a` to those of the reference `b`, and give their errors.
 
     Heads keep the numbers they have in `a` and `b`; merged heads go by one of theirs.
-    `tol` is as in `Attention.canonical`.
+    `tol` is as in `Attention.canonical`. Rotary heads are compared up to `max_distance`.
     """
-    x, y = _layers(a, b)
-    left, right = canonical_heads(x, tolerance(tol)), canonical_heads(y, tol)
+    (x, y), longest = comparable(a, b), whole("max_distance", max_distance, 0)
+    left, right = (canonical_heads(layer, tolerance(tol), longest) for layer in (x, y))
 
     def cost(g: Head, h: Head) -> float:
         # Capped, so that a head with no partner cannot pull a good pair apart.
-        return min(separation(g, h), 1) + min(_error(g.v.dense(), h.v.dense()), 1)
+        return min(separation(g, h, longest), 1) + min(_error(g.v.dense(), h.v.dense()), 1)
 
     rows, columns = linear_sum_assignment(_costs(left.values(), right.values(), cost))
     pairs = [(list(left)[i], list(right)[j]) for i, j in zip(rows, columns, strict=True)]
     unmatched = (
-        *absorb("a", x, left, {i: right[j] for i, j in pairs}),
-        *absorb("b", y, right, {j: left[i] for i, j in pairs}),
+        *absorb("a", x, left, {i: right[j] for i, j in pairs}, longest),
+        *absorb("b", y, right, {j: left[i] for i, j in pairs}, longest),
     )
-    matched = tuple(_match(i, j, left[i], right[j]) for i, j in sorted(pairs))
-    return Comparison(matched, unmatched, *_linear_errors(x, y))
-
-
-def _layers(a: Model, b: Model) -> tuple[Layer, Layer]:
-    x, y = attention_of(a), attention_of(b)
-    if a._format != b._format:
-        raise TypeError(f"cannot compare {a} with {b}; a Transformer's heads are in .odd_part()")
-    if x.skip.shape != y.skip.shape:
-        raise ValueError(f"cannot compare {a} with {b}: their dimensions or outputs differ")
-    return x, y
+    seen = _distances(x, y, longest)
+    return Comparison(
+        tuple(_match(i, j, left[i], right[j], seen) for i, j in sorted(pairs)),
+        unmatched,
+        *_linear_errors(x, y),
+        norm=norm_error(x, y),
+        distances=tuple(seen),
+        differences=differences(x, y, longest),
+        caveats=tuple(dict.fromkeys(a.caveats + b.caveats)),
+    )
 
 
 def _costs(a: Iterable[Head], b: Iterable[Head], cost: Callable[[Head, Head], float]) -> Array:
@@ -136,11 +158,21 @@ def _error(found: Array, reference: Array) -> float:
     return relative(norm(found - reference), norm(reference))
 
 
-def _match(a: int, b: int, g: Head, h: Head) -> Match:
+def _match(a: int, b: int, g: Head, h: Head, seen: list[int]) -> Match:
+    def errors(k: int) -> tuple[float, float, float]:
+        x, y = g.at_distance(k), h.at_distance(k)
+        joint = relative(norm(x.scoring() - y.scoring()), y.strength if x.strength else 0)
+        W, bias = _error(x.W.dense(), y.W.dense()), _error(x.bias, y.bias)
+        return W, bias, max(joint, key_bias_gap(g, h, k))
+
+    W, bias, joint = map(max, zip(*map(errors, seen), strict=True))
     v = _error(g.v.dense(), h.v.dense())
-    W, bias = _error(g.W.dense(), h.W.dense()), _error(g.bias, h.bias)
-    joint = relative(norm(g.scoring() - h.scoring()), h.strength if g.strength else 0)
-    return Match(a, b, W, bias, v, max(v, joint))
+    key_bias = _error(*(np.array([x.key_bias_at(k) for k in seen]) for x in (g, h)))
+    return Match(a, b, W, bias, v, max(v, joint), key_bias)
+
+
+def _distances(x: Layer, y: Layer, longest: int = LONGEST) -> list[int]:
+    return distances(longest if x.rotary or y.rotary else 0)
 
 
 def _linear_errors(x: Layer, y: Layer) -> tuple[float, float]:

@@ -96,6 +96,10 @@ class Head:
             return self
         return Head(*_scoring(self.rotary.key, self.rotary.query_at(distance)), self.v)
 
+    def key_bias_at(self, distance: int) -> Array:
+        """The part of the score that `at_distance` lacks, as a row (d + 1,) that meets [q, 1]."""
+        return self.rotary.key_bias_at(distance) if self.rotary else np.zeros(len(self.bias) + 1)
+
     @cached_property
     def strength(self) -> float:
         """The norm of W and the bias together: the key's length for a standard normal q."""

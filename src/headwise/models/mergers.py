@@ -8,6 +8,7 @@ from headwise.arrays import norm, relative
 from headwise.models.canonical import merge, separation
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.response import soft_inputs
+from headwise.models.rotary import LONGEST
 
 ALIKE = 0.1  # a merger changes the outputs by less than this much of dropping the head
 
@@ -27,18 +28,24 @@ class Unmatched:
 
 
 def absorb(
-    name: str, layer: Layer, heads: dict[int, Head], partners: dict[int, Head]
+    name: str, layer: Layer, heads: dict[int, Head], partners: dict[int, Head], longest: int
 ) -> list[Unmatched]:
     """The `heads` that have no partner. One that a partner stands for too joins its match."""
+    layer = replace(layer, norm=None)  # heads are judged on the tokens that they see
+    # Rotary heads may be alike at short distances alone.
+    lengths = [3, min(longest, LONGEST) + 1] if layer.rotary else [3]
+
+    def effect(group: list[Head], instead: list[Head], partner: Head | None) -> float:
+        return max(_effect(layer, group, instead, partner, length) for length in lengths)
 
     def joining(index: int, host: int) -> float:
         pair = [heads[host], heads[index]]
         mergers = _mergers(pair, layer.digits)
-        return min(_effect(layer, pair, [head], partners[host]) for head in mergers)
+        return min(effect(pair, [head], partners[host]) for head in mergers)
 
     dropped, guests = {}, {host: list[int]() for host in partners}
     for index in sorted(heads.keys() - partners.keys()):
-        dropped[index] = Unmatched(name, index, _effect(layer, [heads[index]], [], None))
+        dropped[index] = Unmatched(name, index, effect([heads[index]], [], None))
         moved = {host: joining(index, host) for host in partners}
         if moved and min(moved.values()) <= ALIKE * dropped[index].effect:
             guests[min(moved, key=moved.__getitem__)].append(index)
@@ -51,8 +58,8 @@ def absorb(
         together = min(_mergers(group, layer.digits), key=lambda head: separation(head, partner))
         near, alone = (norm(x.v.dense() - partner.v.dense()) for x in (together, heads[host]))
         if near < alone:  # or they are alike, but the partner does not carry their values
-            heads[host], effect = together, _effect(layer, group, [together], partner)
-            merged |= {index: Unmatched(name, index, effect, host) for index in indices}
+            heads[host], change = together, effect(group, [together], partner)
+            merged |= {index: Unmatched(name, index, change, host) for index in indices}
     return list((dropped | merged).values())
 
 
@@ -62,7 +69,7 @@ def _mergers(group: list[Head], digits: int | None) -> list[Head]:
     If the values are parallel, as always at d = 1, that mean changes nothing to first order.
     """
     first = merge(group, digits)
-    if digits is not None or not first.v.norm:
+    if digits is not None or not first.v.norm or any(head.rotary for head in group):
         return [first]
     along = first.v.dense() / first.v.norm
     shares = [np.vdot(head.v.dense(), along) / first.v.norm for head in group]
@@ -70,7 +77,9 @@ def _mergers(group: list[Head], digits: int | None) -> list[Head]:
     return [first, Head(Matrix(mean[:, :-1]), mean[:, -1], first.v)]
 
 
-def _effect(layer: Layer, heads: list[Head], instead: list[Head], partner: Head | None) -> float:
+def _effect(
+    layer: Layer, heads: list[Head], instead: list[Head], partner: Head | None, length: int
+) -> float:
     """How far the outputs move if `heads` are replaced, where `partner` or they are soft."""
 
     def rounded(*group: Head) -> tuple[Head, ...]:
@@ -79,6 +88,6 @@ def _effect(layer: Layer, heads: list[Head], instead: list[Head], partner: Head 
     (seen_by,) = rounded(partner or heads[0])
     # A lone head too faint for ordinary tokens is still judged on them.
     spread = 2.0 if partner else min(2.0, seen_by.strength or 1)
-    X = soft_inputs(seen_by, 256, 3, spread, np.random.default_rng(0))
+    X = soft_inputs(seen_by, max(768 // length, 16), length, spread, np.random.default_rng(0))
     before, after = (sum(head(X) for head in rounded(*group)) for group in (heads, instead))
     return relative(norm(np.subtract(before, after)), norm(layer.rounded(X)))

@@ -1,6 +1,8 @@
 """A model's heads as pictures."""
 
 from io import BytesIO
+from textwrap import fill
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,6 +14,8 @@ from headwise.models.comparison import compare
 from headwise.models.layer import Head
 
 MAX_HEADS = 64
+CHARACTERS = 38  # of the title, that fit over one column
+REFERENCE: dict[str, Any] = {"color": "C1", "fillstyle": "none", "label": "reference"}
 
 
 def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> Figure:
@@ -25,14 +29,19 @@ def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> F
         pairs += [(None, lone.head) for lone in found.unmatched if lone.model == "b"]
     if len(pairs) > MAX_HEADS:
         raise ValueError(f"a plot shows at most {MAX_HEADS} heads, and this has {len(pairs)}")
-    columns = 2 if reference is None else 4
+    rotary = any(head.rotary for head in ours + theirs)
+    columns = (2 if reference is None else 4) + rotary
     figure = _Shown((3.2 * columns, 2.6 * max(len(pairs), 1)), layout="constrained")
+    if title := _title(model, reference, CHARACTERS * columns):
+        figure.suptitle(title, fontsize="medium")
+        figure.set_figheight(figure.get_figheight() + 0.2 * len(title.splitlines()))
     if not pairs:
         figure.text(0.5, 0.5, "No heads", ha="center")
         return figure
-    for (a, b), (*images, spectrum) in zip(
-        pairs, figure.subplots(len(pairs), columns, squeeze=False), strict=True
-    ):
+    for (a, b), row in zip(pairs, figure.subplots(len(pairs), columns, squeeze=False), strict=True):
+        *images, spectrum = row[: columns - rotary]
+        if rotary:
+            _angles(row[-1], None if a is None else ours[a], None if b is None else theirs[b])
         if a is not None:
             _image(images[0], ours[a].W.dense(), f"Head {a}: W")
             spectrum.plot(_positive(ours[a].W.singular_values()), ".", label="recovered")
@@ -41,7 +50,7 @@ def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> F
         if b is not None:
             _image(images[1], theirs[b].W.dense(), f"Reference head {b}")
             values = _positive(theirs[b].W.singular_values())
-            spectrum.plot(values, "o", color="C1", fillstyle="none", label="reference")
+            spectrum.plot(values, "o", **REFERENCE)
         if a is not None and b is not None:
             _image(images[2], ours[a].W.dense() - theirs[b].W.dense(), "Difference")
         for axes in images:
@@ -49,6 +58,24 @@ def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> F
         spectrum.set(title="Singular values", yscale="log")
         spectrum.legend(fontsize="small")
     return figure
+
+
+def _title(model: Model, reference: Model | None, width: int) -> str:
+    layer = attention_of(model)
+    lines = [f"{layer.norm}."] * bool(layer.norm) + ["W is shown at distance 0."] * layer.rotary
+    caveats = dict.fromkeys(model.caveats + (reference.caveats if reference else ()))
+    return "\n".join(fill(line, width) for line in (*lines, *caveats))
+
+
+def _angles(axes: Axes, ours: Head | None, theirs: Head | None) -> None:
+    """The planes that turn, fastest first. An angle's sign and whole turns mean nothing."""
+    for head, marker, style in (ours, ".", {"label": "recovered"}), (theirs, "o", REFERENCE):
+        if head and head.rotary:
+            angles = np.abs(np.angle(np.exp(1j * head.rotary.angles)))
+            axes.plot(_positive(np.sort(angles)[::-1]), marker, **style)
+    turning = any(np.size(line.get_ydata()) for line in axes.lines)
+    axes.set(title="Rotary angles", xlabel="plane", yscale="log" if turning else "linear")
+    axes.set_ylabel("radians a position")
 
 
 def _heads(model: Model) -> tuple[Head, ...]:

@@ -6,6 +6,13 @@ import numpy as np
 
 from headwise.arrays import Array, dots
 
+LONGEST = 255  # the distance up to which heads are compared, unless another is given
+
+
+def distances(longest: int) -> list[int]:
+    """Where to compare heads: near, where fast planes differ, and far, where slow ones do."""
+    return [k for k in (0, 1, 2, 4, 16, 64, LONGEST) if k < longest] + [longest]
+
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
@@ -22,6 +29,11 @@ class Rotary:
     def query_at(self, distance: int) -> Array:
         """R(distance) @ query."""
         return _real(_complex(self.query.T) * np.exp(1j * distance * self.angles)).T
+
+    def key_bias_at(self, distance: int) -> Array:
+        """What the key bias adds to a score, times [q, 1], over what it adds at distance 0."""
+        change = _complex(self.key[-1]) * np.expm1(-1j * distance * self.angles)
+        return np.asarray(_real(change) @ self.query)
 
     def scores(self, X: Array) -> Array:
         """Each token's score less that of the last token, (batch, n)."""
