@@ -27,6 +27,7 @@ class Family:
     forward: Callable[..., Tensor]  # (batch, n, d) to the last token's output
     projections: Callable[[Any], Projections]
     rotary: bool = False
+    last: str | None = None  # the output projection, where nothing after it needs every position
     # Where `forward` calls the module's parts: the module's own output, and what they add up to.
     whole: Callable[[Any, Tensor], tuple[Tensor, Tensor]] | None = None
 
@@ -125,7 +126,7 @@ _PROJ = _linears("head_dim", "q_proj", "k_proj", "v_proj", "o_proj")
 
 FAMILIES = (
     Family(("MultiheadAttention",), _run_multihead, _multihead),
-    Family(("GPT2Attention",), _run_last, _gpt2),
+    Family(("GPT2Attention",), _run_last, _gpt2, last="c_proj"),
     Family(
         ("BertAttention", "RobertaAttention", "XLMRobertaAttention", "ElectraAttention"),
         _run_bert,
@@ -141,14 +142,21 @@ FAMILIES = (
         _run_last,
         _linears("attention_head_size", "q_lin", "k_lin", "v_lin", "out_lin"),
     ),
-    Family(("ViTAttention",), _run_last, _PROJ),
+    Family(("ViTAttention",), _run_last, _PROJ, last="o_proj"),
     Family(
         ("WhisperAttention",),
         _run_last,
         _linears("head_dim", "q_proj", "k_proj", "v_proj", "out_proj"),
+        last="out_proj",
     ),
-    Family(("LlamaAttention", "MistralAttention", "Qwen2Attention"), _run_last, _PROJ, rotary=True),
-    Family(("GPTNeoXAttention",), _run_last, _neox, rotary=True),
+    Family(
+        ("LlamaAttention", "MistralAttention", "Qwen2Attention"),
+        _run_last,
+        _PROJ,
+        rotary=True,
+        last="o_proj",
+    ),
+    Family(("GPTNeoXAttention",), _run_last, _neox, rotary=True, last="dense"),
 )
 CLASSES = [name for family in FAMILIES for name in family.classes]
 # By `model_type`: well-known families, and the step of their attention that the formula lacks.

@@ -55,12 +55,16 @@ class BlockPart(AttentionPart):
         return module.get_submodule(self.block.attention)
 
     def settle(self, copy: nn.Module, run: Run) -> None:
-        """Save most of the work: give the network only the last position, if that is exact."""
-        if self.norm_first and is_unchanged(copy):
-            expected = run(self)
-            hook = partial(keep_last, position_axis(self.attention(copy)))
-            handle = copy.get_submodule(self.block.network_norm).register_forward_pre_hook(hook)
-            if not _close(expected, run(self)):
+        """Save most of the work: give the steps after the heads only the last position."""
+        if not (self.norm_first and is_unchanged(copy)):
+            return
+        attention, expected = self.attention(copy), run(self)
+        steps = [copy.get_submodule(self.block.network_norm)]
+        steps += [attention.get_submodule(self.family.last)] if self.family.last else []
+        hook = partial(keep_last, position_axis(attention))
+        handles = [step.register_forward_pre_hook(hook) for step in steps]
+        if not _close(expected, run(self)):
+            for handle in handles:
                 handle.remove()
 
     def _forward(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:

@@ -55,7 +55,7 @@ def from_torch(
 
     at_zero = is_zero(positions)
     part = None if part is None else part_name(part)
-    library_class(module)
+    library_class(module)  # refuses anything but a torch module
     if call is not None and not callable(call):
         raise TypeError(f"call must be a function of a module and tokens, not {call!r}")
     module, known = (module, None) if call else choose(module, part, at_zero)
