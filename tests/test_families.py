@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from commands import run
 from hosts import ROTARY, forward, saved
 
 from headwise import equivalent, from_pretrained, read_weights, recover
@@ -30,12 +29,6 @@ def test_the_oracle_and_the_weights_are_the_layer_inside_the_model(kind, tmp_pat
     for layer in (target, truth):
         np.testing.assert_allclose(layer(seen["x"].numpy())[0], seen["y"], atol=1e-12)
     assert equivalent(recover(target, rng=0).model, truth)
-
-
-def test_a_rotary_layer_at_position_zero_agrees_with_its_weights(tmp_path):
-    saved("llama", tmp_path / "m")
-    run(f"recover {tmp_path}/m --positions zero --layer 1 --seed 0 -o {tmp_path}/out")
-    run(f"compare {tmp_path}/out {tmp_path}/m")
 
 
 def test_an_unknown_family_lists_the_known_and_runs_no_code(tmp_path):

@@ -12,9 +12,11 @@ from headwise.arrays import Array
 from headwise.auditing import trials
 from headwise.cli.output import AsJson, Seed, reporting, require_writable
 from headwise.cli.targets import (
+    Choice,
     Dim,
     Dtype,
     LayerNumber,
+    Part,
     Positions,
     Scalar,
     Target,
@@ -33,6 +35,7 @@ def audit(
     target: Target,
     output: Annotated[Path, Option("--output", "-o", help="The report.")] = Path("report.html"),
     layer: LayerNumber = None,
+    part: Part = None,
     dim: Dim = None,
     scalar: Scalar = False,
     dtype: Dtype = None,
@@ -51,8 +54,9 @@ def audit(
         report.on_interrupt = "An audit cannot be resumed. --limit makes a shorter one."
         require("jinja2", "matplotlib")
         require_writable(output, file_of(target), *filter(None, [inputs]))
-        oracle = open_target(target, dim, layer, dtype, positions)
+        oracle = open_target(target, dim, Choice(layer, part, dtype, positions))
         notes = [f"layer {layer or 0}"] * (kind_of(target) == "pretrained")
+        notes += [f"the {part}"] * bool(part)
         notes += [f"in {dtype}"] * bool(dtype) + ["at position zero"] * bool(positions)
         notes += ["read along one random direction"] * scalar
         if scalar:

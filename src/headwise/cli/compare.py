@@ -1,5 +1,6 @@
 """`headwise compare`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -8,12 +9,23 @@ from typer import Argument, Option
 
 from headwise.arguments import tolerance
 from headwise.cli.output import AsJson, Report, Seed, reporting
-from headwise.cli.targets import BatchSize, Dim, Dtype, MaxLength, MaxNorm, Positions, open_pair
+from headwise.cli.targets import (
+    BatchSize,
+    Choice,
+    Dim,
+    Dtype,
+    MaxLength,
+    MaxNorm,
+    Part,
+    Positions,
+    open_pair,
+)
 from headwise.errors import RecoveryError
 from headwise.models.agreement import Agreement, agreement, output_tolerance
 from headwise.models.attention import Attention
 from headwise.models.files import Stored
 from headwise.models.kinds import restored
+from headwise.models.layer import AT_POSITION_ZERO
 from headwise.oracle.calls import Oracle, read_along
 from headwise.recovery import verify
 from headwise.recovery.result import recovery_fields
@@ -25,6 +37,7 @@ def compare(
     layer: Annotated[
         int | None, Option(help="The pretrained model's layer; if unset, the recovered one.")
     ] = None,
+    part: Part = None,
     tol: Annotated[
         float | None, Option(help="Relative tolerance; if unset, ten times the saved uncertainty.")
     ] = None,
@@ -40,7 +53,7 @@ def compare(
     """Match two models' heads, or check one against an oracle. The status is 1 if they differ."""
     with reporting(as_json) as report:
         tol = None if tol is None else tolerance(tol)
-        first, second = open_pair(a, b, dim, layer, dtype, positions)
+        first, second = open_pair(a, b, dim, Choice(layer, part, dtype, positions))
         options = {"max_norm": max_norm, "max_length": max_length, "batch_size": batch_size}
         if isinstance(first, Stored) and isinstance(second, Stored):
             report_agreement(report, agreement(first, second, tol))
@@ -68,9 +81,13 @@ def report_agreement(report: Report, agreed: Agreement) -> None:
         + f"; the effect is {head.effect:.1e}."
         for head in found.unmatched
     ]
-    report.lines.append(f"Skip error {found.skip:.1e}; offset error {found.offset:.1e}.")
+    norm = f"; norm error {found.norm:.1e}" * (found.norm > 0)
+    report.lines.append(f"Skip error {found.skip:.1e}; offset error {found.offset:.1e}{norm}.")
+    if farthest := max(found.distances):
+        report.lines.append(f"Each head's errors are its worst at distances up to {farthest:,}.")
+    report.lines += found.differences
     report.data |= asdict(found) | {"tolerances": agreed.tolerances, "by": "weights"}
-    _conclude(report, agreed.same)
+    _conclude(report, agreed.same, found.caveats)
 
 
 def _report_answers(
@@ -84,6 +101,7 @@ def _report_answers(
         )
     if isinstance(own := getattr(oracle, "dim", None), int) and own != model.dim:
         raise ValueError(f"the model's dimension is {model.dim}, and the oracle's is {own}")
+    at_zero = [AT_POSITION_ZERO] if getattr(oracle, "at_position_zero", False) else []
     if (readout := stored.notes.get("readout")) is not None:
         oracle = read_along(oracle, np.array(readout))
     try:
@@ -102,10 +120,11 @@ def _report_answers(
     )
     same = result.verified and result.error <= limit
     report.data |= recovery_fields(result) | {"verified": same, "tolerance": limit, "by": "answers"}
-    _conclude(report, same)
+    _conclude(report, same, [*dict.fromkeys([*model.caveats, *at_zero])])
 
 
-def _conclude(report: Report, same: bool) -> None:
-    report.lines.append("The models agree." if same else "The models differ.")
-    report.data["equivalent"] = same
+def _conclude(report: Report, same: bool, caveats: Sequence[str]) -> None:
+    agree = "The models agree, within these limits:" if caveats else "The models agree."
+    report.lines += [agree if same else "The models differ.", *caveats]
+    report.data |= {"equivalent": same, "caveats": list(caveats)}
     report.status = 0 if same else 1

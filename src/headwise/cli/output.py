@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from headwise.errors import HeadwiseError, OracleError, RecoveryError
+from headwise.models.base import attention_of
 from headwise.models.files import write
 from headwise.models.writing import try_writing
 from headwise.recovery.result import Recovery, recovery_fields, stored_with_notes
@@ -38,8 +39,12 @@ class Report:
         self.lines.append(text_table(header, rows))
 
     def recovery(self, result: Recovery) -> None:
-        self.data |= recovery_fields(result)
-        self.lines.append(str(result))
+        norm, caveats = attention_of(result.model).norm, result.model.caveats
+        described = norm and {"kind": norm.kind, "where": norm.where, "eps": norm.eps}
+        self.data |= recovery_fields(result) | {"norm": described, "caveats": list(caveats)}
+        self.lines.append(text := str(result))
+        parts = [f"It has {part}." for part in attention_of(result.model).parts if part not in text]
+        self.lines += [*parts, *(caveat for caveat in caveats if caveat not in text)]
 
     def save(self, result: Recovery, path: Path, **notes: object) -> None:
         write(path, stored_with_notes(result, **notes))

@@ -10,16 +10,17 @@ from headwise.cli.executors import executor_for
 from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
 from headwise.cli.targets import (
     BatchSize,
+    Choice,
     Dim,
     Dtype,
     LayerNumber,
     MaxLength,
     MaxNorm,
+    Part,
     Positions,
     Scalar,
     Target,
     file_of,
-    kind_of,
     open_target,
 )
 from headwise.models.transformer import Transformer
@@ -31,6 +32,7 @@ def recover(
     target: Target,
     output: Output = None,
     layer: LayerNumber = None,
+    part: Part = None,
     dim: Dim = None,
     scalar: Scalar = False,
     dtype: Dtype = None,
@@ -67,7 +69,7 @@ def recover(
             raise ValueError("--labels goes with neither --transformer nor --scalar")
         if output is not None:
             require_writable(output, file_of(target), *filter(None, [checkpoint]))
-        oracle = open_target(target, dim, layer, dtype, positions)
+        oracle = open_target(target, dim, choice := Choice(layer, part, dtype, positions))
         network = transformer or isinstance(oracle, Transformer)
         task = "labels" if labels else "transformer" if network else "attention"
         with (
@@ -95,5 +97,4 @@ def recover(
         report.recovery(result)
         if output is not None:
             readout = None if run.gateway.readout is None else run.gateway.readout.tolist()
-            number = (layer or 0) if kind_of(target) == "pretrained" else None
-            report.save(result, output, layer=number, readout=readout)
+            report.save(result, output, readout=readout, **choice.notes(target))

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,7 +11,7 @@ from typer import Argument, Option
 
 from headwise.adapters.onnx import from_onnx
 from headwise.adapters.pretrained import from_pretrained
-from headwise.adapters.torch import from_torch
+from headwise.adapters.torch import from_torch, is_zero, part_name
 from headwise.adapters.weights import read_weights
 from headwise.arguments import dimension
 from headwise.cli.scripts import Runner, named_in_script, run_script
@@ -25,6 +26,9 @@ Target = Annotated[
     Argument(help="A Hugging Face name or folder, an .onnx file, a saved model, or file.py:name."),
 ]
 LayerNumber = Annotated[int | None, Option(help="The pretrained model's layer; 0 if unset.")]
+Part = Annotated[
+    str | None, Option(help="Of the layer: attention, sublayer (with norm and residual) or block.")
+]
 Dim = Annotated[int | None, Option(help="The tokens' dimension, for file.py:name.")]
 Scalar = Annotated[bool, Option("--scalar", help="Read a seeded random projection of the output.")]
 Dtype = Annotated[str | None, Option(help="The type the layer computes in.")]
@@ -34,6 +38,42 @@ Positions = Annotated[
 MaxNorm = Annotated[float | None, Option(help="A limit on each token's norm.")]
 MaxLength = Annotated[int | None, Option(help="The longest sequence to send.")]
 BatchSize = Annotated[int | None, Option(help="The most sequences in one call.")]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What to run of a pretrained model or a torch module, and how. None is the default."""
+
+    layer: int | None
+    part: str | None
+    dtype: str | None
+    positions: str | None
+
+    def __post_init__(self) -> None:
+        is_zero(self.positions)
+        if self.part is not None:
+            part_name(self.part)
+
+    def notes(self, target: str) -> dict[str, object]:
+        """What a saved model keeps, so that `compare` can find the same layer again."""
+        if kind_of(target) != "pretrained":
+            return {"layer": None, "part": self.part, "positions": self.positions}
+        part = self.part or "attention"
+        return {"layer": self.layer or 0, "part": part, "positions": self.positions}
+
+    def matching(self, stored: Stored) -> "Choice":
+        """With whatever was left unset as in a model's notes, or else as the model shows."""
+        notes, found = stored.notes, stored.layer
+        shown = "block" if found.of_block else "sublayer" if found.norm else None
+        # Files without a note on positions date from when a rotary layer ran only at position 0.
+        older = notes.get("layer") is not None and "positions" not in notes
+        zero = "zero" if found.at_position_zero or older else notes.get("positions")
+        return replace(
+            self,
+            layer=notes.get("layer") if self.layer is None else self.layer,
+            part=self.part or notes.get("part") or shown,
+            positions=self.positions or zero,
+        )
 
 
 def kind_of(target: str) -> Literal["script", "onnx", "saved", "pretrained"]:
@@ -48,42 +88,51 @@ def file_of(target: str) -> Path:
     return Path(target.rpartition(":")[0] if ".py:" in target else target)
 
 
-def open_target(
-    target: str, dim: int | None, layer: int | None, dtype: str | None, positions: str | None
-) -> Oracle:
+def open_target(target: str, dim: int | None, choice: Choice) -> Oracle:
     if kind_of(target) == "pretrained":
-        return from_pretrained(target, layer or 0, dtype=dtype, positions=positions)
-    if layer is not None:
+        layer, part = choice.layer or 0, choice.part or "attention"
+        return from_pretrained(
+            target, layer, part=part, dtype=choice.dtype, positions=choice.positions
+        )
+    if choice.layer is not None:
         raise ValueError(f"--layer goes with a pretrained model, and {target} is a single layer")
     found = _single(target, dim)
     if not _is_module(found):
-        _refuse_torch_options(dtype, positions)
-    return restored(found) if isinstance(found, Stored) else _oracle(found, dim, dtype, positions)
+        _refuse_torch_options(choice)
+    return restored(found) if isinstance(found, Stored) else _oracle(found, dim, choice)
 
 
 def open_pair(
-    a: str, b: str, dim: int | None, layer: int | None, dtype: str | None, positions: str | None
+    a: str, b: str, dim: int | None, choice: Choice
 ) -> tuple[Stored | Oracle, Stored | Oracle]:
     """Each target's weights if they can be read, and else its oracle."""
     run = cache(run_script)  # a second run might draw other weights
     single = {x: _single(x, dim, run) for x in dict.fromkeys([a, b]) if kind_of(x) != "pretrained"}
+    single = {
+        x: found._stored() if isinstance(found, Model) else found for x, found in single.items()
+    }
     if a in single and b in single:
-        if layer is not None:
+        if choice.layer is not None:
             raise ValueError("--layer goes with a pretrained model, and neither of these is one")
         if not any(map(_is_module, single.values())):
-            _refuse_torch_options(dtype, positions)
-    if layer is None:
-        layer = next((x.notes.get("layer") for x in single.values() if isinstance(x, Stored)), None)
+            _refuse_torch_options(choice)
+    stored = next((x for x in single.values() if isinstance(x, Stored)), None)
+    read = choice.matching(stored) if stored else choice
+
+    def weights(source: Any, layer: int, part: str) -> Stored:
+        return read_weights(
+            source, layer, part=read.part or part, positions=read.positions
+        )._stored()
 
     def opened(target: str) -> Stored | Oracle:
-        found: Any = single[target] if target in single else read_weights(target, layer or 0)
+        found = (
+            single[target] if target in single else weights(target, read.layer or 0, "attention")
+        )
         if _is_module(found):
             with suppress(TypeError, ValueError):  # its answers can still be judged
-                found = read_weights(found)
-        if isinstance(found, Model):
-            found = found._stored()
+                found = weights(found, 0, _whole(found))
         if not isinstance(found, Stored):
-            return _oracle(found, dim, dtype, positions)
+            return _oracle(found, dim, choice)
         dimension(dim, found.layer.dim)  # comparing makes arrays of dim × dim
         return found
 
@@ -104,11 +153,20 @@ def _single(target: str, dim: int | None, run: Runner = run_script) -> Any:
     return found
 
 
-def _oracle(found: Any, dim: int | None, dtype: str | None, positions: str | None) -> Oracle:
-    oracle: Oracle = (
-        from_torch(found, dtype=dtype, positions=positions, dim=dim) if _is_module(found) else found
+def _oracle(found: Any, dim: int | None, choice: Choice) -> Oracle:
+    if not _is_module(found):
+        oracle: Oracle = found
+        return oracle
+    return from_torch(
+        found, part=choice.part, dtype=choice.dtype, positions=choice.positions, dim=dim
     )
-    return oracle
+
+
+def _whole(module: Any) -> str:
+    """The part that is all of a module."""
+    from headwise.adapters.blocks import block_of
+
+    return "block" if block_of(module) else "attention"
 
 
 def _is_module(found: object) -> bool:
@@ -116,6 +174,8 @@ def _is_module(found: object) -> bool:
     return torch is not None and isinstance(found, torch.nn.Module)
 
 
-def _refuse_torch_options(dtype: str | None, positions: str | None) -> None:
-    if dtype is not None or positions is not None:
-        raise ValueError("--dtype and --positions go with a pretrained model or a torch module")
+def _refuse_torch_options(choice: Choice) -> None:
+    if (choice.part, choice.dtype, choice.positions) != (None, None, None):
+        raise ValueError(
+            "--part, --dtype and --positions go with a pretrained model or a torch module"
+        )
