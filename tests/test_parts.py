@@ -1,6 +1,7 @@
 """Sublayers and whole blocks, against what the same block computes inside its model."""
 
-import cloudpickle
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -58,7 +59,7 @@ def encoder_layer(**options):
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_torchs_encoder_layer(batch_first, norm_first):
     module = encoder_layer(batch_first=batch_first, norm_first=norm_first, bias=batch_first)
-    oracle = cloudpickle.loads(cloudpickle.dumps(from_torch(module, dtype="float64")))
+    oracle = pickle.loads(pickle.dumps(from_torch(module, dtype="float64")))
     parts = (
         from_torch(module, part="sublayer", dtype="float64"),
         read_weights(module, part="sublayer"),

@@ -1,8 +1,6 @@
 """Each kind of Transformer block: where it keeps its attention, its norms and its network."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,29 +19,28 @@ class Block:
     norm: str  # the attention's
     network_norm: str
     network_end: str  # the last module of the feed-forward network, before its residual
-    norm_first: Callable[[Any], bool] = lambda _: True
+    pre_norm: bool = True
     arguments: tuple[None, ...] = ()  # that its forward requires after the tokens: an empty mask
     # If the attention module holds the norm too: its heads, and then their output projection.
     pieces: tuple[str, ...] = ()
 
+    def norm_first(self, module: nn.Module) -> bool:
+        return bool(getattr(module, "norm_first", self.pre_norm))  # torch's layer has a choice
+
 
 BLOCKS = (
-    Block(
-        ("TransformerEncoderLayer",),
-        *("self_attn", "norm1", "norm2", "linear2"),
-        norm_first=attrgetter("norm_first"),
-    ),
+    Block(("TransformerEncoderLayer",), "self_attn", "norm1", "norm2", "linear2"),
     Block(("GPT2Block",), "attn", "ln_1", "ln_2", "mlp"),
     Block(
         ("BertLayer", "RobertaLayer", "XLMRobertaLayer", "ElectraLayer"),
         *("attention", "attention.output.LayerNorm", "output.LayerNorm", "output.dense"),
-        norm_first=lambda _: False,
+        pre_norm=False,
         pieces=("attention.self", "attention.output.dense"),
     ),
     Block(
         ("TransformerBlock",),  # DistilBERT's
         *("attention", "sa_layer_norm", "output_layer_norm", "ffn"),
-        norm_first=lambda _: False,
+        pre_norm=False,
     ),
     Block(("ViTLayer",), "attention", "layernorm_before", "layernorm_after", "mlp"),
     Block(
