@@ -69,6 +69,16 @@ def t5(s, table):
     return softmax(s + table[:, buckets])
 
 
+def masked(seen):
+    """`seen` takes each token's position and distance from the last, and each head's number."""
+
+    def weigh(s, _):
+        far, head = distances(s), np.arange(s.shape[1])[:, None]
+        return softmax(np.where(seen(far[::-1], far, head), s, -np.inf))
+
+    return weigh
+
+
 def rms_norm(x):
     return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6)
 
@@ -126,12 +136,18 @@ VARIANTS = {
     "int8 by batch": Variant(INT8, into=lambda x: int8(x, np.abs(x).max())),
     "int8, fixed range": Variant(INT8, into=lambda x: int8(x, np.array(6.0))),
     "rotary": Variant("Rotary", paired=rotary),
-    "window of 4": Variant("mask", lambda s, _: softmax(np.where(distances(s) < 4, s, -np.inf))),
+    "window of 4": Variant("mask", masked(lambda at, far, head: far < 4)),
+    "first 2 and a window": Variant("mask", masked(lambda at, far, head: (at < 2) | (far < 4))),
+    "global token, window": Variant("mask", masked(lambda at, far, head: (at < 1) | (far < 2))),
+    "dilated": Variant("mask", masked(lambda at, far, head: far % 2 == 0)),
     "LayerNorm before": Variant("LayerNorm", before=layer_norm),
     "LayerNorm after": Variant("LayerNorm", after=lambda y, *_: layer_norm(y)),
     "feed-forward": Variant("feed-forward", after=lambda y, A, B: y + gelu(y @ A) @ B),
     "ReLU after": Variant("feed-forward", after=lambda y, *_: np.maximum(y, 0)),
     "sigmoid weights": Variant("sum to one", lambda s, _: (1 + np.tanh(s / 2)) / 2),
+    "ReLU weights": Variant("sum to one", lambda s, _: np.maximum(s, 0)),
+    "ReLU weights over n": Variant("sum to one", lambda s, _: np.maximum(s, 0) / s.shape[-1]),
+    "last token unseen": Variant(UNKNOWN, masked(lambda at, far, head: (far > 0) | (at == 0))),
     "scores times log n": Variant(UNKNOWN, lambda s, _: softmax(s * float(np.log(s.shape[-1])))),
     "cubed scores": Variant(UNKNOWN, lambda s, _: softmax(s + s**3 / 16)),
 }

@@ -2,9 +2,24 @@
 
 import numpy as np
 import pytest
-from refusals import CASES, UNKNOWN, VARIANTS, Case, Variant, causes_in, distances, layer, softmax
+from refusals import (
+    CASES,
+    UNKNOWN,
+    VARIANTS,
+    Case,
+    Variant,
+    causes_in,
+    distances,
+    layer,
+    masked,
+    rotary,
+    softmax,
+)
 
-from headwise import BudgetExceeded, HeadwiseError, RecoveryError, Setback, recover
+from headwise import BudgetExceeded, HeadwiseError, Isolation, RecoveryError, Setback, recover
+from headwise.probing.positions import looks_rotary
+from headwise.probing.subject import Subject
+from headwise.recovery.run import started
 
 PLAIN = Variant(UNKNOWN)
 # The first has steps and a corner that hide each other, and the second can be flat where probed.
@@ -15,6 +30,7 @@ class GivesUp:
     """A learner that fails at once, so that the tests spend their time on the diagnosis."""
 
     def learn(self, problem):
+        problem.ask(np.zeros((1, 1, problem.dim)))
         raise Setback("it gave up")
 
 
@@ -44,8 +60,8 @@ def test_each_variant_gets_its_cause(name):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_limit_gives_no_wrong_cause(name, limit):
     variant = VARIANTS[name]
-    # Without large tokens, these are told only as far as the wider kind that they belong to.
-    wider = {"attention sink": "sum to one", "position bias": "Rotary", "mask": "Rotary"}
+    # Without large tokens, a sink is told only as far as the wider kind that it belongs to.
+    wider = {"attention sink": "sum to one"}
     assert named(variant, **limit) <= {variant.cause, wider.get(variant.cause), UNKNOWN}
 
 
@@ -72,6 +88,81 @@ def test_top_k_past_the_length_of_the_probe():
         return softmax(np.where(np.argsort(np.argsort(-s)) < 32, s, -np.inf))
 
     assert named(Variant("Top-k", top_32)) == {"Top-k"}
+
+
+ONE_WINDOW = masked(lambda at, far, head: (far < 4) | (head > 0))
+
+
+def test_a_window_on_one_head_is_a_mask_only_if_there_is_no_other_head():
+    for seed, case in enumerate(CASES):
+        error = refusal(layer(Variant(UNKNOWN, ONE_WINDOW), case, seed), case.dim, rng=seed)
+        assert causes_in(str(error)) == {"mask" if case.heads == 1 else UNKNOWN}
+
+
+def test_a_factor_on_long_sequences_is_not_top_k():
+    def scaled(s, _):
+        return softmax(s) * (1.01 if s.shape[-1] > 20 else 1)
+
+    assert named(Variant(UNKNOWN, scaled)) == {UNKNOWN}
+
+
+@pytest.mark.parametrize("length", [9, 40])
+@pytest.mark.parametrize(
+    ("variant", "expected"),
+    [
+        (VARIANTS["rotary"], True),
+        (PLAIN, False),
+        *((VARIANTS[name], False) for name in ("ALiBi", "T5 bias", "dilated", "top-2")),
+        (Variant(UNKNOWN, ONE_WINDOW), False),
+        (Variant(UNKNOWN, ONE_WINDOW, paired=rotary), False),
+        (Variant(UNKNOWN, before=lambda X: X + np.sin(np.arange(X.shape[1]))[:, None]), False),
+    ],
+)
+def test_what_looks_rotary(variant, expected, length):
+    for seed, case in enumerate(CASES):
+        with started("attention", layer(variant, case, seed), case.dim, rng=seed) as run:
+            subject = Subject(run.gateway.access, 1.0, 1.0, 1e-6, 1e-4, run.rng)
+            assert looks_rotary(subject, length) is expected
+
+
+def test_a_verdict_on_long_sequences_gets_no_diagnosis():
+    oracle = layer(Variant("mask", masked(lambda at, far, head: far < 16)), CASES[0], 0)
+    message = str(refusal(oracle, 8, method=None))
+    assert "max_length=16" in message
+    assert "\n" not in message
+
+
+def test_a_wrong_count_of_heads_gets_no_diagnosis():
+    oracle = layer(VARIANTS["int8 by token"], CASES[5], 5)
+    message = str(refusal(oracle, 4, method=None, heads=2, rng=5))
+    assert "heads=2" in message
+    assert not causes_in(message)
+
+
+def test_a_learner_that_declines_gets_no_diagnosis():
+    message = str(refusal(layer(VARIANTS["int8 by token"], CASES[0], 0), 8, method=Isolation()))
+    assert "Isolation: the oracle's noise" in message
+    assert not causes_in(message)
+
+
+@pytest.mark.parametrize(("name", "seed"), [("int8 by batch", 0), ("clip_qkv of 2", 2)])
+def test_a_hopeless_layer_is_spared_the_slow_method(name, seed):
+    variant, case = VARIANTS[name], CASES[seed]
+    message = str(refusal(layer(variant, case, seed), case.dim, method=None, rng=seed))
+    assert causes_in(message) == {variant.cause}
+    assert "Fit:" not in message
+
+
+def test_the_estimate_of_the_budget_covers_the_long_check():
+    class Expects:
+        def learn(self, problem):
+            problem.access.ledger.expect(1000)
+            spent.append(problem.access.ledger.queries)
+            problem.ask(np.zeros((1000, 1, problem.dim)))
+
+    spent = []
+    error = refusal(layer(PLAIN, CASES[0], 0), 8, method=Expects(), max_queries=500)
+    assert f"roughly {spent[0] + 1000 + 250 + 30}." in str(error)
 
 
 def test_two_variants_at_once_are_not_taken_for_a_third():

@@ -7,7 +7,7 @@ from headwise.arrays import Array, lengths
 from headwise.errors import BudgetExceeded
 from headwise.progress import Progress, Reporter
 
-CHECK_QUERIES = 250  # about what a check takes, for estimates
+CHECK_QUERIES = 280  # for estimates: about 250 on short sequences, and 30 on long ones
 
 
 class Ledger:

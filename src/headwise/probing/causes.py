@@ -1,17 +1,13 @@
 """The rules that name a variant of attention. Each gives a sentence, or None without evidence."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from headwise.arrays import Array, lengths, relative, rms
-from headwise.oracle.access import Access
-from headwise.probing import contrasts, measure
-from headwise.probing.findings import COARSEST, LARGE
+from headwise.probing import contrasts, measure, positions
+from headwise.probing.findings import COARSEST
+from headwise.probing.subject import APART, SMALL
+from headwise.probing.subject import Subject as Subject
 
-ROWS = 6
-APART = 10  # the size of an effect on so few rows is known to a factor of about 3, either way
-SMALL = 1 / 32  # of the scale: scores shrink 32 times or more, and the values stay above the noise
 RATIO = 5  # between the sizes on a ray
 RAY = float(RATIO) ** np.arange(-6, 6)  # from below a LayerNorm's √ε to past any clipping
 ABRUPT = 8 * RATIO**3  # a smooth bend grows at most as the cube of the size
@@ -19,35 +15,17 @@ PAIRS = 32  # a sharp head is undecided on few pairs of tokens
 STEP = 1 / 32  # of a token: a curve shows in float32, and few steps cross a change of sign
 
 
-@dataclass(frozen=True)
-class Subject:
-    """An oracle that is about to be refused."""
-
-    access: Access
-    scale: float  # entries of this size give scores of order one
-    size: float  # how far answers vary at that scale
-    noise: float  # in those answers
-    limit: float  # a larger change in them is not noise
-    rng: np.random.Generator
-
-    def draw(self, length: int, rows: int = ROWS) -> Array:
-        return self.access.domain.sample(rows, length, self.scale, self.rng)
-
-    @property
-    def far(self) -> float:
-        """The factor that makes drawn tokens dwarf every bias."""
-        return LARGE / min(self.scale, 1)
-
-
 def of_bend(subject: Subject, bend: float) -> str | None:
     """Why answers to single tokens are `bend` away from linear."""
     access, X = subject.access, subject.draw(3)
     copies = contrasts.copying(access, X)
     if copies <= bend / APART:
-        return _activation(subject, bend) or levelling(subject)
+        if cause := _activation(subject, bend):  # weights that grow with the scores bend alike
+            return _unnormalised(subject) or cause
+        return levelling(subject)
     if copies <= subject.limit:
         return None
-    if contrasts.reversing(access, X) > subject.limit:
+    if contrasts.shuffling(access, X) > subject.limit:
         return "The number and the order of the tokens matter too. The cause is unknown."
     return _sink(subject, X, copies)
 
@@ -55,12 +33,12 @@ def of_bend(subject: Subject, bend: float) -> str | None:
 def of_order(subject: Subject, length: int) -> str | None:
     """Why the order or the number of tokens matters, in sequences of up to this length."""
     access, X = subject.access, subject.draw(length)
-    copies, order = contrasts.copying(access, X), contrasts.reversing(access, X)
+    copies, order = contrasts.copying(access, X), contrasts.shuffling(access, X)
     if order <= subject.limit:
         return _sink(subject, X, copies) if copies > subject.limit else _top_k(subject, X, order)
     if copies > subject.limit:
-        return _additive_positions(subject, X, copies)
-    return _ignored_tokens(subject, X, order) or _relative_positions(subject, X, order)
+        return positions.additive(subject, X, copies)
+    return positions.relative(subject, X, order)
 
 
 def of_mixing(subject: Subject) -> str | None:
@@ -97,6 +75,10 @@ def rounding(subject: Subject) -> str | None:
         "their size. Rounding does this, as with int8 or half-precision activations, and it can "
         "hide other causes. Query the layer in float32, without quantisation."
     )
+
+
+def clipping(subject: Subject) -> str | None:
+    return _CLIPPING if levelling(subject) == _CLIPPING else None
 
 
 def levelling(subject: Subject) -> str | None:
@@ -192,57 +174,38 @@ def _activation(subject: Subject, bend: float) -> str | None:
     )
 
 
-def _top_k(subject: Subject, X: Array, order: float) -> str | None:
-    """On small tokens a softmax is uniform at any temperature, but a choice of tokens remains."""
-    moved = contrasts.repeating(subject.access, X)
-    if moved <= max(subject.limit, APART * order):
+def _unnormalised(subject: Subject) -> str | None:
+    """Without a softmax each token adds a term of its own, with a weight that the last one sets."""
+    access, X = subject.access, subject.draw(3)
+    both, first, second = (access.ask(X[:, [*pair, 2]]) for pair in ((0, 1), (0, 0), (1, 1)))
+    context, defect = rms(first - second), rms(both - (first + second) / 2)
+    if context <= subject.limit or defect > min(APART * subject.noise, context / APART**2):
         return None
-    small = contrasts.repeating(subject.access, SMALL * X)
-    if small <= max(SMALL * moved / 3, APART * subject.noise):
+    X[:, -1] *= -1
+    turned = access.ask(X[:, [0, 0, 2]]) - access.ask(X[:, [1, 1, 2]])
+    if rms(turned - (first - second)) <= context / APART:
         return None
     return (
-        "The number of tokens matters even where their scores are nearly equal, and their order "
-        "does not. Top-k attention, which keeps only the highest scores, is the likely cause."
+        "Each token adds to the answer whatever the others are. Weights that do not sum to one, "
+        "as in ReLU or sigmoid attention, are the likely cause."
     )
 
 
-def _additive_positions(subject: Subject, X: Array, copies: float) -> str | None:
-    if contrasts.copying(subject.access, 0 * X[:1]) <= max(subject.limit, copies / APART**2):
+def _top_k(subject: Subject, X: Array, order: float) -> str | None:
+    """On tiny tokens a softmax is a mean, which is linear. A choice among them is not."""
+    access = subject.access
+    if contrasts.repeating(access, X) <= max(subject.limit, APART * order):
         return None
-    return "Even zero tokens differ by position. Additive position encodings are the likely cause."
+    X, Y = np.split(subject.draw(X.shape[1], 4 * len(X)), 2)  # a choice changes in few rows
 
+    def bend(size: float, length: int = X.shape[1]) -> float:
+        return rms(contrasts.bends(access, size * X[:, -length:], size * Y[:, -length:])[:, None])
 
-def _ignored_tokens(subject: Subject, X: Array, order: float) -> str | None:
-    access, X, least = subject.access, X[: ROWS // 2], min(APART * subject.noise, order / APART)
-    if contrasts.swapping_last(access, X) <= least:
-        return (
-            "The last token has no special role. The oracle probably returns another position's "
-            "output than the last."
-        )
-    # A steep position bias also hides a distant token, but not a large one.
-    if access.domain.contains(large := X / SMALL) and not any(
-        contrasts.negating(access, tokens, 0) > least for tokens in (large, X)
-    ):
-        return (
-            f"The first of {X.shape[1]} tokens has no effect. A mask or a sliding window is the "
-            "likely cause."
-        )
-    return None
-
-
-def _relative_positions(subject: Subject, X: Array, order: float) -> str:
-    """A bias that is added to the scores outweighs small ones, and large ones outweigh it."""
-    access, large = subject.access, subject.far * X
-    if (
-        access.domain.contains(large)
-        and contrasts.reversing(access, large) < subject.far * order / APART**2
-        and contrasts.reversing(access, SMALL * X) > SMALL * order / APART
-    ):
-        return (
-            "Order matters on small tokens and not on large ones. A position bias that is added "
-            "to the scores, as in ALiBi or T5, is the likely cause."
-        )
+    # A smooth bend shrinks as the square of the size. QK-norm's does not, but shows on pairs too.
+    tiny = SMALL / APART
+    if bend(tiny) <= max(bend(SMALL) / (3 * APART), 3 * bend(tiny, 2), APART * subject.noise):
+        return None
     return (
-        "Order matters, except among copies of one token. Rotary or other relative positions are "
-        'the likely cause. For rotary ones, from_pretrained takes positions="zero".'
+        "Answers to two tiny tokens are linear, and those to many are not, in whatever order. "
+        "Top-k attention, which keeps only the highest scores, is the likely cause."
     )

@@ -19,9 +19,33 @@ def copying(access: Access, X: Array) -> float:
     return change(access, X[:, -1:], X[:, [-1, -1, -1]])
 
 
-def reversing(access: Access, X: Array) -> float:
-    """How far answers move when the tokens before the last are reversed."""
-    return change(access, X, np.hstack([X[:, -2::-1], X[:, -1:]]))
+def shuffled(X: Array) -> Array:
+    """Rotate the tokens before the last, by another step in each row.
+
+    Reversing them would miss a symmetric mask, such as a global token beside a short window.
+    """
+    other = X.copy()
+    for row, x in enumerate(X[:, :-1]):
+        other[row, :-1] = np.roll(x, 1 + row % (len(x) - 1), axis=0)
+    return other
+
+
+def shuffling(access: Access, X: Array) -> float:
+    """How far answers move when the tokens before the last change places."""
+    return change(access, X, shuffled(X))
+
+
+def by_position(access: Access, X: Array, tokens: Array) -> Array:
+    """The answers with a token in each row of X, less those with its negative.
+
+    There is a row for each position before the last. It is not finite if the oracle overflows.
+    """
+    at = np.eye(X.shape[1], dtype=bool)[:-1, None, :, None]
+    plus, minus = (
+        access.ask_unchecked(np.concatenate(np.where(at, x, X))) for x in (tokens, -tokens)
+    )
+    with np.errstate(invalid="ignore"):
+        return np.asarray(plus - minus).reshape(len(at), -1)
 
 
 def repeating(access: Access, X: Array) -> float:

@@ -10,8 +10,8 @@ from headwise.arrays import Array, relative, rms
 from headwise.errors import HeadwiseError, OracleError, RecoveryError, Setback
 from headwise.oracle.access import Access
 from headwise.probing import causes
-from headwise.probing.causes import Subject
-from headwise.probing.findings import COARSEST, Findings
+from headwise.probing.findings import COARSEST, LARGE, Findings
+from headwise.probing.subject import Subject
 
 Rule = Callable[[Subject], str | None]
 
@@ -87,7 +87,7 @@ def too_coarse(size: float) -> RecoveryError:
 
 
 def after_learning(access: Access, findings: Findings, rng: np.random.Generator) -> str:
-    """A sentence on why no learner fits an oracle that passed the probe. It may be `NO_SIGN`."""
+    """A sentence on why no learner fits an oracle that passed the probe."""
     subject = _subject(access, findings, rng)
     coarse = findings.precision > COARSEST
     rules: list[Rule] = [causes.shared_range, causes.rounding] if coarse else []
@@ -96,14 +96,25 @@ def after_learning(access: Access, findings: Findings, rng: np.random.Generator)
         return _first(subject, *rules) or NO_SIGN
 
 
+def before_learning(access: Access, findings: Findings, rng: np.random.Generator) -> str | None:
+    """A cause of coarse answers that every learner would take for noise, and be slow to fail on."""
+    if findings.precision <= COARSEST or not access.domain.free:  # a limit steadies the range
+        return None
+    with access.ledger.counting_as("probe"):
+        return _first(_subject(access, findings, rng), causes.shared_range)
+
+
 def before_another_method(
     access: Access, findings: Findings, rng: np.random.Generator
 ) -> str | None:
     """A cause that no learner could overcome, which spares a slow one from trying."""
     if findings.ordinary_noise > COARSEST:  # a faint variant may then pass for noise, and be learnt
         return None
+    # On moderate tokens alone, the check keeps below the corner.
+    roomy = access.domain.largest_scale >= LARGE * findings.scale and findings.precision <= COARSEST
+    rules: list[Rule] = [causes.clipping] if roomy else []
     with access.ledger.counting_as("probe"):
-        return _first(_subject(access, findings, rng), causes.bounded_scores)
+        return _first(_subject(access, findings, rng), *rules, causes.bounded_scores)
 
 
 def _subject(access: Access, findings: Findings, rng: np.random.Generator) -> Subject:

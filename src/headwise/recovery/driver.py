@@ -11,7 +11,8 @@ from headwise.errors import BudgetExceeded, LateSetback, RecoveryError, Setback
 from headwise.learners.protocol import Learner, Outline, Problem, priority, ruled_out
 from headwise.models.base import Model, attention_of
 from headwise.oracle.ledger import Ledger
-from headwise.recovery.failures import Failures, best_rejected, no_model, require_hope
+from headwise.probing import diagnose
+from headwise.recovery.failures import Failures, best_rejected, no_model
 from headwise.recovery.methods import name_of
 from headwise.recovery.result import Recovery, ranks
 
@@ -21,24 +22,43 @@ WHOLE_RUNS = 3  # attempts of one method that may go all the way and then fail
 
 
 def learn_and_check(
-    methods: Sequence[Learner], problem: Problem, kind: type[Model], check: Check
+    methods: Sequence[Learner],
+    problem: Problem,
+    kind: type[Model],
+    check: Check,
+    diagnosing: bool = False,
 ) -> Recovery:
-    """Try each method in turn, until one returns a model of this kind that passes the check."""
+    """Try each method in turn, until one returns a model of this kind that passes the check.
+
+    With `diagnosing`, further queries look for a variant of attention that explains a failure.
+    """
     failures: list[Failures] = []
+    ledger, cause = problem.access.ledger, None
     outline = Outline(problem.dim, problem.outputs, problem.access.domain.norm, problem.heads)
     try:
         for method in _in_order(methods, problem):
-            if len(failures) == 1:
-                require_hope(problem, failures)
+            if diagnosing and len(methods) > 1 and (cause := _hopeless(problem, len(failures))):
+                break
             failures.append(failed := Failures(name_of(method)))
             if reason := ruled_out(method, outline):
                 failed.setbacks.append(reason)
             elif result := _attempts(method, replace(problem, method=method), kind, check, failed):
                 return as_claimed(result, problem.claims)
-        raise no_model(failures, problem.access.ledger.queries)
+        if diagnosing and not cause and any(failed.tried for failed in failures):
+            cause = diagnose.after_learning(problem.access, problem.findings, problem.rng)
+        raise no_model(failures, ledger.queries, cause)
     except RecoveryError as error:
         error.partial = error.partial or best_rejected(failures)
         raise
+
+
+def _hopeless(problem: Problem, failed: int) -> str | None:
+    """A cause that would defeat the next method and all the rest, after so many have failed."""
+    if failed > 1:
+        return None
+    look = diagnose.before_another_method if failed else diagnose.before_learning
+    # With a generator of its own, so that the next method asks what it would have anyway.
+    return look(problem.access, problem.findings, problem.rng.spawn(1)[0])
 
 
 def _in_order(methods: Sequence[Learner], problem: Problem) -> Sequence[Learner]:
@@ -53,6 +73,7 @@ def _attempts(
 ) -> Recovery | None:
     """The method's first result that passes. Its other attempts are noted in `failed`."""
     ledger = problem.access.ledger
+    before = ledger.queries
     while True:
         try:
             ledger.stage = "learn"
@@ -70,6 +91,7 @@ def _attempts(
             failed.rejected.append((result, verdict.objection))
             failed.whole_runs += 1
         failed.advice = problem.advice
+        failed.tried = bool(failed.rejected) or ledger.queries > before
         problem.attempt += 1
         if problem.attempt >= problem.attempts or failed.whole_runs == WHOLE_RUNS:
             return None

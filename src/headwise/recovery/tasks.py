@@ -28,7 +28,6 @@ from headwise.probing.findings import Findings
 from headwise.probing.labels import probe_labels
 from headwise.probing.transformer import require_homogeneous
 from headwise.recovery.driver import learn_and_check, rejection, result_of
-from headwise.recovery.failures import diagnosed
 from headwise.recovery.result import Recovery
 from headwise.recovery.run import Run
 
@@ -120,8 +119,7 @@ def _check(run: Run, model: Model, problem: Problem) -> Verdict:
 
 
 def _heads(run: Run, problem: Problem) -> Recovery:
-    with diagnosed(problem):
-        result = learn_and_check(run.methods, problem, Attention, partial(_check, run))
+    result = learn_and_check(run.methods, problem, Attention, partial(_check, run), diagnosing=True)
     # With one row a call, a layer that takes the batch for the sequence looks like no heads.
     if not result.model.heads and run.gateway.batch_size(1) == 1 and run.claims.heads is None:
         raise OracleError(
