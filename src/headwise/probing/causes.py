@@ -201,9 +201,10 @@ def _top_k(subject: Subject, X: Array, order: float) -> str | None:
     def bend(size: float, length: int = X.shape[1]) -> float:
         return rms(contrasts.bends(access, size * X[:, -length:], size * Y[:, -length:])[:, None])
 
-    # A smooth bend shrinks as the square of the size. QK-norm's does not, but shows on pairs too.
+    # This bend shrinks as the size does, a smooth one as its square, and noise need not at all.
     tiny = SMALL / APART
-    if bend(tiny) <= max(bend(SMALL) / (3 * APART), 3 * bend(tiny, 2), APART * subject.noise):
+    whole, least = bend(tiny), max(3 * bend(tiny, 2), APART * tiny * subject.noise)
+    if whole <= least or not 3 * whole < bend(SMALL) < 3 * APART * whole:
         return None
     return (
         "Answers to two tiny tokens are linear, and those to many are not, in whatever order. "
