@@ -13,6 +13,7 @@ import torch
 import transformers
 from reference import multihead
 from torch import nn
+from torch.backends import mha
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from headwise import from_torch, read_weights
@@ -226,12 +227,14 @@ def test_settings_around_the_call_have_no_effect(setting):
         return y @ torch.eye(8)
 
     module, attention = Plain(finish), layer()
-    early = from_torch(module)
-    expected = early(X)
-    with setting():
-        np.testing.assert_array_equal(early(X), expected)
-        np.testing.assert_array_equal(from_torch(module, dtype="float32")(X), expected)
-        truth = read_weights(attention)
+    # The fused kernel rounds differently, and torch skips it under a `dtype` or a default device.
+    with changed(mha.get_fastpath_enabled, mha.set_fastpath_enabled, False):
+        early = from_torch(module)
+        expected = early(X)
+        with setting():
+            np.testing.assert_array_equal(early(X), expected)
+            np.testing.assert_array_equal(from_torch(module, dtype="float32")(X), expected)
+            truth = read_weights(attention)
     assert_close(truth(X), run_multihead(attention))
 
 
