@@ -2,8 +2,10 @@
 
 An argument sets the runs for each variant, or 8. They go through the sizes, float32 and float64,
 vector and scalar outputs, biases and a residual. The layers share no code with headwise.
+A run is stopped after 30 s of CPU, except on Windows.
 """
 
+import signal
 import sys
 import time
 from collections import Counter
@@ -15,6 +17,7 @@ from harness import Table
 import headwise
 
 SECONDS = 10
+LONGEST = 30  # CPU seconds after which a run is stopped
 
 
 class Case(NamedTuple):
@@ -195,12 +198,36 @@ def trial(name, run):
     return given, time.process_time() - start
 
 
+class Stopped(BaseException):
+    """Not an `Exception`, which could be taken for the oracle's own."""
+
+
+def capped(name, run):
+    """A trial that is stopped after `LONGEST` seconds of CPU."""
+    if not hasattr(signal, "setitimer"):
+        return trial(name, run)
+
+    def stop(*_):
+        raise Stopped
+
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, LONGEST)
+    try:
+        return trial(name, run)
+    except Stopped:
+        return "stopped", float(LONGEST)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
 if __name__ == "__main__":
     runs = int(sys.argv[1]) if sys.argv[1:] else len(CASES)
-    table = Table("Variant", "Cause given", "Median CPU seconds", "Most")
+    table = Table("Variant", "Cause given", "Median CPU seconds", "Most", f"Over {SECONDS} s")
     for name, variant in VARIANTS.items():
-        given, seconds = zip(*(trial(name, run) for run in range(runs)), strict=True)
+        given, seconds = zip(*(capped(name, run) for run in range(runs)), strict=True)
         counts = ", ".join(f"{cause} ({count})" for cause, count in Counter(given).most_common())
         met = set(given) <= {variant.cause, UNKNOWN, "recovered"} and max(seconds) < SECONDS
-        table.row(name, counts, f"{np.median(seconds):.2f}", f"{max(seconds):.2f}", met=met)
+        runs_over = [(run, x) for run, x in enumerate(seconds) if x >= SECONDS]
+        slow = "; ".join(f"run {run}, {given[run]}, {x:.0f} s" for run, x in runs_over)
+        table.row(name, counts, f"{np.median(seconds):.2f}", f"{max(seconds):.2f}", slow, met=met)
     sys.exit(Table.missed)

@@ -144,3 +144,18 @@ def test_growth_stops_when_the_residual_no_longer_falls():
     case = refusals.CASES[0]
     with pytest.raises(RecoveryError, match=r"best fit, of [2-7] heads"):
         recover(refusals.layer(refusals.VARIANTS["QK-norm"], case, 0), 8, method=Fit(), rng=0)
+
+
+def test_heads_that_fit_only_rounding_are_dropped_before_more_answers_are_asked():
+    """Two spare heads fit this rounding well, and no number of answers would fix them."""
+    target = refusals.layer(refusals.VARIANTS["int8 by token"], refusals.CASES[2], 2)
+    result = recover(target, 4, rng=2)
+    assert result.model.heads == 2
+    assert result.queries_by_stage["learn"] < 3_000
+
+
+def test_no_more_answers_are_asked_when_the_uncertainty_does_not_fall():
+    counted = Counted(refusals.layer(refusals.VARIANTS["int8, fixed range"], refusals.CASES[2], 2))
+    with pytest.raises(RecoveryError, match="do not confirm"):
+        recover(counted, 4, method=Fit(), rng=2)
+    assert counted.queries < 10_000

@@ -1,6 +1,6 @@
 """Damped Gauss–Newton on a model's parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -45,6 +45,10 @@ class Data:
 
 def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) -> Layer:
     """It stops when a step that was not held back leaves over `stall` of the residual."""
+    return [layer, *_descent(layer, data, damping, steps, stall)][-1]
+
+
+def _descent(layer: Layer, data: Data, damping: float, steps: int, stall: float) -> Iterator[Layer]:
     now = data.residual(layer)
     # A fit that is nearly exact has only its faintest directions left, which damping would freeze.
     if (share := relative(norm(now), norm(data.weights * data.answers))) < 1e-5:
@@ -61,17 +65,24 @@ def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) 
             damping *= 8
             # Even with no damping, the linear model may forecast no gain worth having.
             if damping > 1e3 or solve(0)[1] < 4 * (1 - stall**2):
-                return layer
+                return
         left, layer, now = norm(then) / norm(now), trial, then
+        yield layer
         if left > 1 - (1 - stall) / 10 or (left > stall and solve(0)[1] < 4 * (1 - stall**2)):
             break
         damping = max(damping / 10, 1e-26 if len(scales) <= SMALL else LEAST)
-    return layer
 
 
 def converged(layer: Layer, data: Data) -> Layer:
     """Descend to the minimum, to within a χ² of about one, as the covariance assumes."""
-    return descend(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
+    return [layer, *converging(layer, data)][-1]
+
+
+def converging(layer: Layer, data: Data) -> Iterator[Layer]:
+    """The layer after each step of `converged`."""
+    if not layer.heads:  # then the model is linear, and needs no Jacobian
+        return iter([with_best_values(layer, data)[0]])
+    return _descent(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
 
 
 def with_best_values(layer: Layer, data: Data) -> tuple[Layer, Array]:
