@@ -27,7 +27,13 @@ from headwise.models.kinds import load
 from headwise.models.norms import Norm
 from headwise.models.transformer import Transformer
 from headwise.paper.enclosures import enclose
-from headwise.recovery import recover, recover_from_labels, recover_transformer, verify
+from headwise.recovery import (
+    recover,
+    recover_from_block,
+    recover_from_labels,
+    recover_transformer,
+    verify,
+)
 from headwise.recovery.result import Recovery
 
 __version__ = "0.1.0"
@@ -61,6 +67,7 @@ __all__ = [
     "load",
     "read_weights",
     "recover",
+    "recover_from_block",
     "recover_from_labels",
     "recover_transformer",
     "substitute",

@@ -3,15 +3,19 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import isqrt
 
 import numpy as np
 
+from headwise.arrays import Array
 from headwise.checking.long_sequences import LongSequences
 from headwise.checking.refit import check_by_fit
 from headwise.checking.residuals import check_by_residuals
-from headwise.checking.sampling import sampler
+from headwise.checking.sampling import Sample, sampler
+from headwise.checking.short_tokens import is_wide, score_errors
 from headwise.checking.ties import error_at_ties
-from headwise.checking.verdict import Verdict
+from headwise.checking.uncertainty import SAFETY
+from headwise.checking.verdict import Verdict, unconfirmed, verdict
 from headwise.errors import Overflow
 from headwise.least_squares.covariance import Fitted
 from headwise.least_squares.matrix_free import refinable
@@ -22,6 +26,8 @@ from headwise.oracle.access import Access
 from headwise.precision import FLOAT_DIGITS
 from headwise.probing.clipping import within_linear_range
 from headwise.probing.findings import COARSEST, LARGE, Findings
+
+NARROW = "its heads can be confirmed only if there are two outputs for each"
 
 
 def check_attention(
@@ -36,8 +42,50 @@ def check_attention(
 
     `fit` is a least-squares fit that has been made already. It is used only if it gave this layer.
     """
-    findings, sample = findings.limited_to(layer.digits or FLOAT_DIGITS), sampler(layer)
-    short, within = _check_short(layer, access, findings, tol, rng, fit)
+    findings = findings.limited_to(layer.digits or FLOAT_DIGITS)
+    if layer.rotary:
+        return check_by_steps(layer, access, findings, tol, rng)
+    return _extended(
+        layer, *_check_short(layer, access, findings, tol, rng, fit), findings, tol, rng
+    )
+
+
+def check_by_steps(
+    layer: Layer, access: Access, findings: Findings, tol: float | None, rng: np.random.Generator
+) -> Verdict:
+    """The check that needs only moderate tokens and no fit, and so takes every kind of head."""
+    if layer.heads and not is_wide(layer):
+        return unconfirmed(len(layer.heads), np.inf, findings.noise, NARROW)
+    radius = min(
+        access.domain.norm,
+        2 * np.clip(1, findings.scale, LARGE * findings.scale / 2) * np.sqrt(layer.dim),
+    )
+    access = access.within(replace(access.domain, norm=radius))
+    short = check_by_residuals(layer, access, replace(findings, large_scale=0), tol, rng)
+    found = _extended(layer, short, access, findings, tol, rng)
+    if found.objection or not layer.rotary:
+        return found
+
+    def ask(X: Array) -> Sample:
+        """An error in the last token's own answer would dwarf a far token's small weight."""
+        whole, alone = (sampler(layer)(x, access.ask(x)) for x in (X, X[:, -1:]))
+        return whole._replace(residual=whole.residual - alone.residual)
+
+    far = found.length - 1
+    errors = [SAFETY * score_errors(layer, access.domain, ask, rng, k) for k in (isqrt(far), far)]
+    widest = np.max([found.uncertainty, *errors], axis=0)
+    return verdict(found.error, widest, found.noise, found.length, tol)
+
+
+def _extended(
+    layer: Layer,
+    short: Verdict,
+    within: Access,
+    findings: Findings,
+    tol: float | None,
+    rng: np.random.Generator,
+) -> Verdict:
+    sample = sampler(layer)
     if not short.objection:
         short = short.with_error(error_at_ties(layer, sample, within, short.uncertainty, rng), tol)
     if short.objection:

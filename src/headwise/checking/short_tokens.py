@@ -7,13 +7,15 @@ a step along one key, at right angles to the others, turns one head alone.
 from collections.abc import Callable
 
 import numpy as np
+from scipy.special import logit
 
 from headwise.arrays import Array, lengths, norm, unit
 from headwise.checking.sampling import Sample
-from headwise.models.layer import Head, Layer
+from headwise.models.layer import Layer
 from headwise.models.response import query_scale
 from headwise.oracle.domain import Domain
 
+DISTANCE = 2  # of the token that moves. With one copy of q, a head would look like its negative.
 AIMS = 6  # last tokens for each head
 TURN = 4.0  # the score that turns a head on, where the domain allows so much
 TURNS = np.array([-1.0, 0, 1])
@@ -30,66 +32,91 @@ def errors_on_short_tokens(
 ) -> Array:
     """The larger of each head's relative errors in its scores and in its values."""
     heads = layer.heads
-    values, traded = np.transpose(
-        [_value_error(layer, h, domain, ask, rng) for h in range(len(heads))]
-    )
-    scores = np.array([_score_error(layer, h, domain, ask, rng) for h in range(len(heads))])
+    aims = (_Aim(layer, h, AIMS, DISTANCE, domain, rng) for h in range(len(heads)))
+    values, traded = np.transpose([_value_error(aim, ask, rng) for aim in aims])
+    scores = score_errors(layer, domain, ask, rng)
     # While heads are faint, an error in one's values can hide one in another's scores.
     products = np.array([head.v.norm * head.strength for head in heads])
     hidden = np.max(traded * products) / np.where(products > 0, products, np.inf)
     return np.asarray(np.max([values, scores, hidden], axis=0))
 
 
-def _last_tokens(head: Head, count: int, domain: Domain, rng: np.random.Generator) -> Array:
-    length = min(query_scale(head) / 2 * np.sqrt(domain.dim), SHARE * domain.radius)
-    return length * unit(rng.standard_normal((count, domain.dim)))
+def score_errors(
+    layer: Layer,
+    domain: Domain,
+    ask: Callable[[Array], Sample],
+    rng: np.random.Generator,
+    distance: int = DISTANCE,
+) -> Array:
+    """Each head's relative error in the scores of a token so many places before the last."""
+    aims = (_Aim(layer, h, 2 * AIMS, distance, domain, rng) for h in range(len(layer.heads)))
+    return np.array([_score_error(aim, ask, rng) for aim in aims])
 
 
-def _sequences(q: Array, u: Array, domain: Domain) -> Array:
-    """[q + u, q, q] for steps (..., count, d). All that share a q are shortened alike to fit."""
-    u = u * domain.room(q, u).reshape(-1, len(q)).min(axis=0)[:, None]
-    return np.stack(np.broadcast_arrays(q + u, q, q), axis=-2)
+class _Aim:
+    """Last tokens q, and for each a centre near it at which one head is about to turn."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        h: int,
+        count: int,
+        distance: int,
+        domain: Domain,
+        rng: np.random.Generator,
+    ) -> None:
+        self.heads, self.h, self.domain, self._distance = layer.heads, h, domain, distance
+        head, longest = layer.heads[h], SHARE * domain.radius
+        length = min(query_scale(head) / 2 * np.sqrt(domain.dim), longest)
+        q = length * unit(rng.standard_normal((count, domain.dim)))
+        self.q = domain.as_last(domain.project(q / SHARE) * SHARE)
+        self.keys = np.stack([x.at_distance(distance).keys(self.q) for x in layer.heads], axis=1)
+        self.centre = self.q * np.minimum(1, longest / lengths(self.q))[:, None]
+        weight, key = head.weights(self.sequences(0 * q))[:, 0], self.keys[:, h]
+        lacking = (-np.log(DISTANCE) - logit(weight)) / lengths(key).clip(min=1e-100)
+        step = unit(key) * lacking.clip(-longest / 2, longest / 2)[:, None]
+        self.centre = self.centre + step * domain.room(self.centre, step)[:, None]
+
+    def sequences(self, u: Array) -> Array:
+        """[centre + u, q, ..., q] for steps (..., count, d). Those of one q are shortened alike."""
+        u = u * self.domain.room(self.centre, u).reshape(-1, len(self.q)).min(axis=0)[:, None]
+        return np.stack(np.broadcast_arrays(self.centre + u, *[self.q] * self._distance), axis=-2)
 
 
-def _score_error(
-    layer: Layer, h: int, domain: Domain, ask: Callable[[Array], Sample], rng: np.random.Generator
-) -> float:
+def _score_error(aim: _Aim, ask: Callable[[Array], Sample], rng: np.random.Generator) -> float:
     """Regress the residuals on every head's derivative by its score, and keep this head's part."""
-    head, d = layer.heads[h], layer.dim
-    q = domain.project(_last_tokens(head, 2 * AIMS, domain, rng) / SHARE) * SHARE
-    size = SPREAD / lengths(head.keys(q)).clip(min=SPREAD / (0.8 * domain.radius / np.sqrt(d)))
-    X = _sequences(q, size[:, None] * rng.standard_normal(q.shape), domain)
-    values = np.stack([other.v.after(X[:, 0] - q) for other in layer.heads], axis=2)
+    h, head, q, d = aim.h, aim.heads[aim.h], aim.q, aim.domain.dim
+    size = SPREAD / lengths(aim.keys[:, h]).clip(
+        min=SPREAD / (0.8 * aim.domain.radius / np.sqrt(d))
+    )
+    X = aim.sequences(size[:, None] * rng.standard_normal(q.shape))
+    values = np.stack([other.v.after(X[:, 0] - q) for other in aim.heads], axis=2)
     sizes = lengths(values.mT)[:, None].clip(min=1e-300)
     residual = ask(X).residual[..., None]
     parts = np.linalg.pinv(values / sizes, rcond=1e-12) @ residual
-    own = head.weights(X)[:, 0]
-    # An error in the bias moves the key by all of its size, and one in W by q's share.
-    reach = lengths(X[:, 0] - q) / np.sqrt(d) * np.minimum(lengths(q) / np.sqrt(d), 1)
+    own, step = head.weights(X)[:, 0], lengths(X[:, 0] - q) / np.sqrt(d)
+    # An error in a bias moves the score by all of its size, and one in W by the token's share.
+    reach = np.minimum(step, 1 if head.rotary else np.inf) * np.minimum(lengths(q) / np.sqrt(d), 1)
     slope = own * (1 - own) * reach * sizes[:, 0, h]
     scoring = norm(parts[:, h]) / (norm(slope) * (head.strength or 1) or 1e-300)
+    if X.shape[1] != DISTANCE + 1:
+        return scoring
     # What is left bounds an error in v along the keys, which no turn shows. Most of it is noise.
     rest = norm(residual - values / sizes @ parts) / (norm(own * sizes[:, 0, h]) or 1e-300)
     return max(scoring, rest / 4)
 
 
 def _value_error(
-    layer: Layer, h: int, domain: Domain, ask: Callable[[Array], Sample], rng: np.random.Generator
+    aim: _Aim, ask: Callable[[Array], Sample], rng: np.random.Generator
 ) -> tuple[float, float]:
     """The error in v, from the residual as the head turns; and the part that scores could hide."""
-    head, d = layer.heads[h], layer.dim
-    q = domain.project(_last_tokens(head, AIMS, domain, rng) / SHARE) * SHARE
-    keys = np.stack([other.keys(q) for other in layer.heads], axis=1)
-    dual, longest = np.linalg.pinv(unit(keys), rcond=1e-9).mT, SHARE * domain.radius
+    h, head, q, keys, d = aim.h, aim.heads[aim.h], aim.q, aim.keys, aim.domain.dim
+    dual, longest = np.linalg.pinv(unit(keys), rcond=1e-9).mT, SHARE * aim.domain.radius
     u = rng.standard_normal((AIMS, 1, d))
     u = longest * unit(u - u @ unit(keys).mT @ dual)[:, 0]
-    turn = (
-        unit(dual[:, h])
-        * np.minimum(longest, TURN * lengths(dual[:, h]) / lengths(keys[:, h]).clip(min=1e-100))[
-            :, None
-        ]
-    )
-    X = _sequences(q, u + TURNS[:, None, None] * turn, domain)
+    length = TURN * lengths(dual[:, h]) / lengths(keys[:, h]).clip(min=1e-100)
+    turn = unit(dual[:, h]) * np.minimum(longest, length)[:, None]
+    X = aim.sequences(u + TURNS[:, None, None] * turn)
     residual = ask(X.reshape(-1, 3, d)).residual.reshape(3, AIMS, -1)
     weights = head.weights(X.reshape(-1, 3, d))[:, 0].reshape(3, AIMS)
     size = lengths(X[1, :, 0] - q) / np.sqrt(d) * head.v.norm

@@ -30,6 +30,10 @@ class Verdict:
         return verdict(worst, self.uncertainty, self.noise, self.length, tol)
 
 
+def unconfirmed(heads: int, error: float, noise: float, objection: str) -> Verdict:
+    return Verdict(error, np.full(heads, np.inf), noise, 0, objection)
+
+
 def widened(uncertainties: Array, misfit: float, slack: float = NOISE_SLACK) -> Array:
     """Widen a fit's standard errors, if fresh answers miss it by more than their noise."""
     return uncertainties * max(1, misfit / slack)

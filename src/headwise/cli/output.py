@@ -42,9 +42,7 @@ class Report:
         norm, caveats = attention_of(result.model).norm, result.model.caveats
         described = norm and {"kind": norm.kind, "where": norm.where, "eps": norm.eps}
         self.data |= recovery_fields(result) | {"norm": described, "caveats": list(caveats)}
-        self.lines.append(text := str(result))
-        parts = [f"It has {part}." for part in attention_of(result.model).parts if part not in text]
-        self.lines += [*parts, *(caveat for caveat in caveats if caveat not in text)]
+        self.lines.append(str(result))
 
     def save(self, result: Recovery, path: Path, **notes: object) -> None:
         write(path, stored_with_notes(result, **notes))

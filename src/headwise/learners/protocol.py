@@ -14,6 +14,7 @@ from headwise.models.attention import Attention, wrap
 from headwise.models.base import Model
 from headwise.oracle.access import Access
 from headwise.probing.findings import Findings
+from headwise.probing.structure import Structure
 
 Kept = TypeVar("Kept")
 
@@ -36,6 +37,8 @@ class Problem:
     findings: Findings
     claims: Claims
     rng: np.random.Generator
+    structure: Structure = field(default_factory=Structure)
+    longest: int = 256  # the length of sequence up to which the model will be checked
     accuracy: float = 0.0  # a relative error so small that less is not worth more queries
     attempt: int = 0
     attempts: int = 1
@@ -90,6 +93,10 @@ class Problem:
     def rank(self) -> int | None:
         return self.claims.rank
 
+    def outline(self) -> "Outline":
+        obstacle = self.structure.obstacle or ("rotary positions" if self.findings.rotary else None)
+        return Outline(self.dim, self.outputs, self.access.domain.norm, self.heads, obstacle)
+
     def __repr__(self) -> str:
         return f"Problem(dim={self.dim}, outputs={self.outputs}, noise={self.noise:.1e})"
 
@@ -120,15 +127,20 @@ class Outline:
     outputs: int | None = None
     max_norm: float = np.inf
     heads: int | None = None
+    obstacle: str | None = None  # what makes the oracle more than plain attention, in words
 
 
 def ruled_out(learner: Learner, outline: Outline) -> str | None:
     """Why the learner cannot take such a problem, if its `rules_out` gives a reason."""
+    if outline.obstacle and getattr(learner, "plain_only", False):
+        return f"it takes plain attention only, and this oracle has {outline.obstacle}"
     reason: str | None = getattr(learner, "rules_out", lambda _: None)(outline)
     return reason
 
 
 def priority(learner: Learner, problem: Problem) -> float | None:
     """Among several learners the highest is tried first, and one that gives None is left out."""
+    if problem.outline().obstacle and getattr(learner, "plain_only", False):
+        return None
     rank: float | None = getattr(learner, "priority", lambda _: 0)(problem)
     return rank

@@ -47,6 +47,10 @@ class Domain:
         """Scale down each token that is too large, until it fits."""
         return X if self.free else np.asarray(X / np.maximum(self._excess(X), 1)[..., None])
 
+    def as_last(self, q: Array) -> Array:
+        """The nearest tokens that may end a sequence."""
+        return q
+
     def shrink(self, X: Array) -> Array:
         """Scale down all the tokens alike until they fit, which keeps their linear relations."""
         excess = float(self._excess(X).max())

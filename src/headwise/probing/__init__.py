@@ -17,8 +17,13 @@ from headwise.probing.findings import LARGE, Findings, noise_at
 DWARFED = 100  # answers that vary by fewer rounding steps than this say nothing about the oracle
 
 
-def probe(access: Access, rng: np.random.Generator) -> tuple[Access, Findings]:
-    """Measure the oracle. The access that comes back knows its outputs, and avoids any clipping."""
+def probe(
+    access: Access, rng: np.random.Generator, rotary: bool = False
+) -> tuple[Access, Findings]:
+    """Measure the oracle. The access that comes back knows its outputs, and avoids any clipping.
+
+    Order may matter only if `rotary` positions are allowed.
+    """
     X = access.domain.shrink(rng.standard_normal((measure.SAMPLES, 3, access.dim)))
     first = access.ask_exact(X)
     diagnose.require_range(answers := floats(first))
@@ -45,7 +50,7 @@ def probe(access: Access, rng: np.random.Generator) -> tuple[Access, Findings]:
         answers = access.ask(X)
         floor = measure.nonlinearity(access, scale, rng)[0]
     size = max(rms(answers - offset), DWARFED * grain)
-    reordered = measure.reordering(access, X, answers)
+    reordered, rotates = measure.reordering(access, X, answers), False
 
     # Attention leaves all three at the noise. But so much may be smooth, and then it is no noise.
     defect = max(relative(max(floor, reordered), size), relative(mixing, variation))
@@ -59,7 +64,9 @@ def probe(access: Access, rng: np.random.Generator) -> tuple[Access, Findings]:
         if floor > subject.limit:
             raise diagnose.not_linear(subject, floor)
         if reordered > subject.limit:
-            raise diagnose.minds_order(subject, reordered)
+            if not (rotates := rotary and answers.shape[1] > 1 and diagnose.may_rotate(subject)):
+                raise diagnose.minds_order(subject, reordered)
+            reordered = measure.noise(access, X[:4], rng)
 
     background = max(floor * LARGE, norm(offset))
     large_scale, precision = measure.large_scale(access, LARGE * scale, background, rng)
@@ -83,4 +90,5 @@ def probe(access: Access, rng: np.random.Generator) -> tuple[Access, Findings]:
     else:
         access.replay.record_noise(max(floor, reordered), precision)
     digits = max(round(digits), 1)
-    return access, Findings(scale, noise, precision, floor, offset, digits, large_scale, size)
+    found = Findings(scale, noise, precision, floor, offset, digits, large_scale, size, rotates)
+    return access, found

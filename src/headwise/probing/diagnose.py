@@ -9,7 +9,7 @@ import numpy as np
 from headwise.arrays import Array, relative, rms
 from headwise.errors import HeadwiseError, OracleError, RecoveryError, Setback
 from headwise.oracle.access import Access
-from headwise.probing import causes
+from headwise.probing import causes, contrasts, positions
 from headwise.probing.findings import COARSEST, LARGE, Findings
 from headwise.probing.subject import Subject
 
@@ -25,6 +25,14 @@ NO_SIGN = (
     "Further queries, as far as the limits allowed, named no variant of attention. "
     "Unless a line above gives it, the cause is unknown."
 )
+
+
+class NotPlain(RecoveryError):
+    """The oracle is well behaved, but is more than plain attention."""
+
+
+class NotLinear(NotPlain):
+    """Its answers to single tokens are not linear."""
 
 
 def require_range(answers: Array) -> None:
@@ -62,16 +70,30 @@ def rows_mix(subject: Subject, share: float) -> OracleError:
 
 def not_linear(subject: Subject, bend: float) -> RecoveryError:
     cause = _first(subject, causes.shared_range, partial(causes.of_bend, bend=bend))
-    return RecoveryError(
+    return NotLinear(
         "This is not an attention layer alone: its answer to one token is not linear in that "
         f"token (off by {relative(bend, subject.size):.1e}, far above its noise). "
         f"{cause or UNKNOWN}"
     )
 
 
+def may_rotate(subject: Subject) -> bool:
+    """Whether rotary positions could be why the order of the tokens matters."""
+    if positions.looks_rotary(subject, SHORT):
+        return True
+    # Rotated biases score even on small tokens. Only huge ones tell them from an added bias.
+    access, X = subject.access, subject.draw(SHORT)
+    huge = LARGE * subject.far * X[:1]
+    if access.domain.contains(huge) and np.isfinite(access.ask_unchecked(huge)).all():
+        return False
+    if not contrasts.shuffling(access, X) > subject.limit >= contrasts.copying(access, X):
+        return False
+    return not _first(subject, causes.shared_range, partial(causes.of_order, length=SHORT))
+
+
 def minds_order(subject: Subject, moved: float) -> RecoveryError:
     cause = _first(subject, causes.shared_range, partial(causes.of_order, length=SHORT))
-    return RecoveryError(
+    return NotPlain(
         "This is not softmax attention without positions: reordering and repeating the tokens "
         f"changes its answer (by {relative(moved, subject.size):.1e}, far above its noise). "
         f"{cause or UNKNOWN}"

@@ -21,6 +21,7 @@ class Findings:
     digits: int  # that are right in each answer
     large_scale: float  # entries of this size leave the floor and the offset behind
     variation: float = np.inf  # how far answers at `scale` are from the offset
+    rotary: bool = False  # whether order matters, as it does under rotary positions
 
     @classmethod
     def of_scalar(cls, scale: float, noise: float, digits: int) -> "Findings":

@@ -4,13 +4,15 @@ import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, relative, rms
 from headwise.oracle.access import Access
-from headwise.probing.findings import LARGE
+from headwise.oracle.domain import Domain
+from headwise.probing.findings import LARGE, Findings
 
 SAMPLES = 12
 RUNGS = 4.0 ** np.arange(-5, 6)  # token sizes that suit weights from 1e-6 to 1e6
 LEAP = 1e9  # the most that tokens grow at once, in search of answers that vary
 LARGEST = 1e18  # squares of larger tokens would overflow in float32
 SINGLE = 2.0**-23  # float32's rounding
+ORDERED = 6  # times the noise: a swap that moves the answers by more is no mere rounding
 
 
 def offset_rounding(
@@ -106,3 +108,25 @@ def _misfit(design: Array, answers: Array) -> float:
     centred = answers - answers[0]
     residual = centred - design @ np.linalg.lstsq(design, centred)[0]
     return norm(residual) / float(np.sqrt(design.shape[0] - design.shape[1]))
+
+
+def noise(access: Access, X: Array, rng: np.random.Generator) -> float:
+    """The roughness on lines that are short enough for nothing smooth to be left in it."""
+    answers = access.ask(X)
+    size, defect = rms(answers - answers.mean(axis=0)) or 1, 1e-5
+    for _ in range(3):
+        rough = roughness(access, X, defect, rng)
+        if 0.1 < (found := max(rough / size, EPSILON)) / defect < 10:
+            break
+        defect = found
+    return rough
+
+
+def beside_last(access: Access, X: Array, size: float, rng: np.random.Generator) -> Findings:
+    """The findings for an oracle whose single tokens say nothing. Its answers vary by `size`."""
+    fixed = access.through(lambda ask, Y: ask(np.hstack([Y[:, :-1], X[:1, -1:].repeat(len(Y), 0)])))
+    floor = max(noise(fixed.within(Domain(access.dim)), X[:4] / 2, rng), EPSILON * size)
+    answers, precision = access.ask(X), floor / size
+    rotary = rms(access.ask(X[:, [1, 0, 2]]) - answers) > ORDERED * floor
+    digits, offset = max(round(-np.log10(precision)), 1), np.zeros(answers.shape[1])
+    return Findings(0.5, precision, precision, floor, offset, digits, 0.5, size, rotary)

@@ -68,6 +68,35 @@ def recover(
         return tasks.find_attention(run)
 
 
+def recover_from_block(
+    oracle: Oracle,
+    dim: int | None = None,
+    *,
+    heads: int | None = None,
+    max_heads: int | None = None,
+    rank: int | None = None,
+    max_norm: float | None = None,
+    max_length: int | None = None,
+    check_length: int = CHECK_LENGTH,
+    tol: float | None = None,
+    method: Learner | None = None,
+    max_queries: int | None = None,
+    batch_size: int | None = None,
+    rng: Seed = None,
+    progress: bool | Reporter | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: Executor | None = None,
+) -> Recovery:
+    """Recover the attention half, x + attention(norm(x)), of one whole pre-norm block.
+
+    The feed-forward network and the constant offset are not recovered, and the model's `caveats`
+    say so. The oracle must give its whole output, and take very large tokens. The keywords are
+    `recover`'s. docs/deployed.md has the conditions.
+    """
+    with started("block", **locals()) as run:
+        return tasks.find_block(run)
+
+
 def recover_transformer(
     oracle: Oracle,
     dim: int | None = None,

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arguments import Claims
-from headwise.checking.verdict import Verdict
+from headwise.checking.verdict import Verdict, unconfirmed
 from headwise.errors import BudgetExceeded, LateSetback, RecoveryError, Setback
-from headwise.learners.protocol import Learner, Outline, Problem, priority, ruled_out
+from headwise.learners.protocol import Learner, Problem, priority, ruled_out
 from headwise.models.base import Model, attention_of
 from headwise.oracle.ledger import Ledger
 from headwise.probing import diagnose
@@ -17,6 +17,7 @@ from headwise.recovery.methods import name_of
 from headwise.recovery.result import Recovery, ranks
 
 Check = Callable[[Model, Problem], Verdict]
+Finish = Callable[[Model], Model]
 
 WHOLE_RUNS = 3  # attempts of one method that may go all the way and then fail
 
@@ -27,14 +28,16 @@ def learn_and_check(
     kind: type[Model],
     check: Check,
     diagnosing: bool = False,
+    finish: Finish = lambda model: model,
 ) -> Recovery:
     """Try each method in turn, until one returns a model of this kind that passes the check.
 
     With `diagnosing`, further queries look for a variant of attention that explains a failure.
+    `finish` makes a learner's model into one of the whole oracle.
     """
     failures: list[Failures] = []
     ledger, cause = problem.access.ledger, None
-    outline = Outline(problem.dim, problem.outputs, problem.access.domain.norm, problem.heads)
+    outline = problem.outline()
     try:
         for method in _in_order(methods, problem):
             if diagnosing and len(methods) > 1 and (cause := _hopeless(problem, len(failures))):
@@ -42,7 +45,9 @@ def learn_and_check(
             failures.append(failed := Failures(name_of(method)))
             if reason := ruled_out(method, outline):
                 failed.setbacks.append(reason)
-            elif result := _attempts(method, replace(problem, method=method), kind, check, failed):
+            elif result := _attempts(
+                method, replace(problem, method=method), kind, finish, check, failed
+            ):
                 return as_claimed(result, problem.claims)
         if diagnosing and not cause and any(failed.tried for failed in failures):
             cause = diagnose.after_learning(problem.access, problem.findings, problem.rng)
@@ -69,7 +74,12 @@ def _in_order(methods: Sequence[Learner], problem: Problem) -> Sequence[Learner]
 
 
 def _attempts(
-    method: Learner, problem: Problem, kind: type[Model], check: Check, failed: Failures
+    method: Learner,
+    problem: Problem,
+    kind: type[Model],
+    finish: Finish,
+    check: Check,
+    failed: Failures,
 ) -> Recovery | None:
     """The method's first result that passes. Its other attempts are noted in `failed`."""
     ledger = problem.access.ledger
@@ -77,7 +87,8 @@ def _attempts(
     while True:
         try:
             ledger.stage = "learn"
-            model = _valid(method.learn(problem), problem, kind, failed.method)._canonical()
+            model = _valid(method.learn(problem), problem, kind, failed.method)
+            model = finish(model)._canonical()
             ledger.stage = "check"
             result, verdict = _checked(model, problem, check)
         except Setback as setback:
@@ -117,7 +128,7 @@ def _checked(model: Model, problem: Problem, check: Check) -> tuple[Recovery, Ve
     try:
         verdict = check(model, problem)
     except BudgetExceeded as error:  # the queries that learnt the model should not be lost
-        unchecked = Verdict(np.inf, np.full(model.heads, np.inf), problem.noise, 0, str(error))
+        unchecked = unconfirmed(model.heads, np.inf, problem.noise, str(error))
         error.partial = result_of(model, unchecked, ledger, problem.method)
         raise
     return result_of(model, verdict, ledger, problem.method), verdict

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 HEADER = ("head", "rank", "|W|", "|query bias|", "|v|", "uncertainty")
+BLOCK_CHECK = (
+    "The check covered what the other tokens add to the output, beside last tokens that freeze the "
+    "feed-forward network."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,12 +65,16 @@ class Recovery:
     def _summary(self) -> list[str]:
         stages = ", ".join(f"{name} {count:,}" for name, count in self.queries_by_stage.items())
         parts = "".join(f" and {n} {name}" for name, n in self.model._other_parts().items())
+        layer = attention_of(self.model)
         verb = "Recovered" if self.verified else "NOT VERIFIED:"
         heads = f"{self.model.heads} head{'s' * (self.model.heads != 1)}"
         return [
             f"{verb} {heads}{parts} in {self.queries:,} queries ({stages}).",
             f"Output error on fresh queries {self.error:.1e}; oracle's noise {self.noise:.1e}. "
             f"Checked up to {self.checked_length:,} tokens.",
+            *(f"It has {part}." for part in layer.parts),
+            *layer.caveats,
+            *[BLOCK_CHECK] * layer.of_block,
         ]
 
     def _rows(self) -> Rows:

@@ -52,7 +52,7 @@ def started(
 ) -> Iterator[Run]:
     """Check every argument before a file is made or a query is asked, and open the run.
 
-    `task` is "attention", "transformer", "labels" or "verify". A checkpoint stores it.
+    `task` is "attention", "block", "transformer", "labels" or "verify". A checkpoint stores it.
     """
     claims, seed, labels = Claims(**claimed), run_seed(rng), task == "labels"
     tol, methods = None if tol is None else tolerance(tol), methods_for(method, labels)

@@ -9,6 +9,7 @@ import numpy as np
 
 from headwise.arrays import Array
 from headwise.checking import check_attention
+from headwise.checking.around import check_with_norm
 from headwise.checking.labels import check_labels
 from headwise.checking.network import check_network
 from headwise.checking.verdict import LENGTHS, Verdict
@@ -17,7 +18,7 @@ from headwise.learners.labels import FitFromLabels
 from headwise.learners.protocol import Problem
 from headwise.learners.units import Units
 from headwise.learners.units.walk import NOISY, Noise
-from headwise.models.attention import Attention, unwrap
+from headwise.models.attention import Attention, unwrap, wrap
 from headwise.models.base import Model
 from headwise.models.transformer import Transformer, unwrap_network
 from headwise.oracle.access import Access
@@ -26,6 +27,7 @@ from headwise.precision import FLOAT_DIGITS
 from headwise.probing import probe
 from headwise.probing.findings import Findings
 from headwise.probing.labels import probe_labels
+from headwise.probing.survey import Survey, survey, survey_block
 from headwise.probing.transformer import require_homogeneous
 from headwise.recovery.driver import learn_and_check, rejection, result_of
 from headwise.recovery.result import Recovery
@@ -38,12 +40,16 @@ def find_attention(run: Run) -> Recovery:
     return _heads(run, _probed(run))
 
 
+def find_block(run: Run) -> Recovery:
+    return _heads(run, _probed(run, survey_block))
+
+
 def find_transformer(run: Run) -> Recovery:
     """Learn the heads from the odd part, and then the units from the oracle itself."""
     require_homogeneous(whole := run.gateway.access, run.rng)
     try:
         # The units lose some of the heads' accuracy, so the last digits are not worth their cost.
-        of_odd = replace(_probed(run, odd_part), accuracy=NOISY)
+        of_odd = replace(_probed(run, _survey_odd_part), accuracy=NOISY)
         # Long sequences are left for the check of the whole network.
         heads = _heads(replace(run, check_length=min(run.check_length, LENGTHS[-1])), of_odd)
     except RecoveryError as error:
@@ -79,11 +85,17 @@ def find_from_labels(run: Run) -> Recovery:
     return learn_and_check([FitFromLabels(found)], problem, Attention, check)
 
 
-TASKS = {"attention": find_attention, "transformer": find_transformer, "labels": find_from_labels}
+TASKS = {
+    "attention": find_attention,
+    "block": find_block,
+    "transformer": find_transformer,
+    "labels": find_from_labels,
+}
 
 
 def verify_attention(run: Run, model: Attention) -> Recovery:
-    problem, model = _probed(run), model._canonical()
+    model = model._canonical()
+    problem = _probed(run, survey_block if unwrap(model).of_block else survey)
     if problem.outputs != (outputs := unwrap(model).outputs):
         raise OracleError(f"The oracle has {problem.outputs} outputs, and the model {outputs}.")
     run.gateway.ledger.stage = "check"
@@ -97,12 +109,16 @@ def verify_attention(run: Run, model: Attention) -> Recovery:
     return result
 
 
-def _probed(run: Run, view: Callable[[Access], Access] = lambda access: access) -> Problem:
+def _survey_odd_part(access: Access, rng: np.random.Generator) -> Survey:
+    return Survey(*probe(odd_part(access), rng))
+
+
+def _probed(run: Run, look: Callable[[Access, np.random.Generator], Survey] = survey) -> Problem:
     same_rng = deepcopy(run.rng)
-    access, found = probe(view(run.gateway.access), run.rng)
+    access, found, structure = look(run.gateway.access, run.rng)
     # An oracle that has gained digits agrees with a checkpoint within the old noise.
     if (replay := access.replay).store and replay.stages and not replay.exact:
-        now = probe(view(run.gateway.uncounted_access), same_rng)[1]
+        now = look(run.gateway.uncounted_access, same_rng).findings
         comparable = now.scale == found.scale or GAINED * now.floor < found.floor
         if comparable and GAINED * now.noise < found.noise:
             raise CheckpointError(
@@ -110,16 +126,31 @@ def _probed(run: Run, view: Callable[[Access], Access] = lambda access: access) 
                 f"gives: their noise is {found.noise:.1e}, and its own is {now.noise:.1e}. "
                 "Name another file."
             )
-    return Problem(access, found, run.claims, run.rng)
+    return Problem(
+        access, found, run.claims, run.rng, structure, access.domain.length(run.check_length)
+    )
 
 
 def _check(run: Run, model: Model, problem: Problem) -> Verdict:
-    access = problem.access.up_to(run.check_length)
-    return check_attention(unwrap(model), access, problem.findings, run.tol, run.rng, problem.fit)
+    layer, access = unwrap(model), problem.access.up_to(run.check_length)
+    if layer.norm or problem.structure.norm:
+        access = run.gateway.access.up_to(run.check_length)
+        return check_with_norm(layer, access, problem.findings, problem.structure, run.tol, run.rng)
+    return check_attention(layer, access, problem.findings, run.tol, run.rng, problem.fit)
 
 
 def _heads(run: Run, problem: Problem) -> Recovery:
-    result = learn_and_check(run.methods, problem, Attention, partial(_check, run), diagnosing=True)
+    def finish(model: Model) -> Model:
+        layer = problem.structure.around(unwrap(model))
+        at_zero = getattr(run.gateway.caller.oracle, "at_position_zero", False) is True
+        return wrap(replace(layer, at_position_zero=at_zero))
+
+    diagnosing = (
+        not problem.structure.obstacle
+    )  # since its rules assume an attention layer's answers
+    result = learn_and_check(
+        run.methods, problem, Attention, partial(_check, run), diagnosing, finish
+    )
     # With one row a call, a layer that takes the batch for the sequence looks like no heads.
     if not result.model.heads and run.gateway.batch_size(1) == 1 and run.claims.heads is None:
         raise OracleError(

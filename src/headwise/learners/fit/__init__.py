@@ -23,6 +23,8 @@ LOW_LIMIT = " On tokens within a low limit, the heads may barely differ."
 class Fit:
     """Least squares, for noisy or rounded outputs and bounded inputs. Small layers only."""
 
+    plain_only = True
+
     def rules_out(self, outline: Outline) -> str | None:
         return too_large(outline.dim, outline.outputs or 1, outline.heads)
 

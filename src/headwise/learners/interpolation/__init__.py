@@ -41,6 +41,8 @@ class Interpolation:
         if self.t is not None:
             step_size(self.t)
 
+    plain_only = True
+
     def rules_out(self, outline: Outline) -> str | None:
         return "it cannot work within so low a max_norm" if outline.max_norm < LARGE else None
 

@@ -37,6 +37,8 @@ ADVICE = (
 class Isolation:
     """The adaptive learner for float32 and float64 answers: about one query per parameter."""
 
+    plain_only = True
+
     def rules_out(self, outline: Outline) -> str | None:
         return "it needs tokens far longer than max_norm" if outline.max_norm < LARGE else None
 

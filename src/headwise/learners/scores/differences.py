@@ -21,22 +21,19 @@ class Differences:
     q: Array  # the last token at which the heads were found
     basis: Array  # (d, d): random orthonormal directions to step along
     rng: np.random.Generator
+    shifted: bool = False  # whether each head adds unknown constants to its score and its value
 
     def __call__(self, u: Array, copies: int = 1) -> Array:
         """For [q + u, q], and u of any leading shape. Copies of q lower a score by ln(copies)."""
-        return self.with_steps(u[..., None, :], copies)
-
-    def with_steps(self, u: Array, copies: int = 1) -> Array:
-        """For [q + u_1, ..., q + u_m, q], with u of shape (..., m, d)."""
-        (m, d), alone = u.shape[-2:], self.alone(self.q)
-        flat, count = u.reshape(-1, m, d), self.access.chunk(m + copies)
+        d, alone = len(self.q), self.alone(self.q)
+        flat, count = u.reshape(-1, d), self.access.chunk(1 + copies)
         answers = np.empty((len(flat), len(alone)))
         for at in range(0, len(flat), count):
-            X = np.empty((len(flat[at : at + count]), m + copies, d))
-            X[:, m:] = self.q
-            np.add(self.q, flat[at : at + count], out=X[:, :m])
+            X = np.empty((len(flat[at : at + count]), 1 + copies, d))
+            X[:, 1:] = self.q
+            np.add(self.q, flat[at : at + count], out=X[:, 0])
             np.subtract(self.ask(X), alone, out=answers[at : at + count])
-        return answers.reshape(*u.shape[:-2], -1)
+        return answers.reshape(*u.shape[:-1], -1)
 
     def ask(self, X: Array) -> Array:
         answers = self.access.ask_scratch(X.reshape(-1, *X.shape[-2:]))
@@ -44,6 +41,16 @@ class Differences:
 
     def alone(self, q: Array) -> Array:
         return np.asarray(q @ self.linear + self.findings.offset)
+
+    @property
+    def reach(self) -> float:
+        """The domain's radius, or less if q leaves little room for steps."""
+        radius = self.access.domain.radius
+        return float(min(radius, 1.25 * np.sqrt(radius**2 - self.q @ self.q)))
+
+    def hidden(self, last: Array, answers: Array) -> Array:
+        """The directions along which these answers do not show what the heads add."""
+        return np.empty((0, answers.shape[-1]))
 
     def averaged(self, repeats: int) -> Self:
         """The same function from so many answers a query, which divides the noise by their root."""

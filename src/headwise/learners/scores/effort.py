@@ -6,7 +6,7 @@ from headwise.probing.findings import COARSEST, Findings
 
 GOOD = 4e-4  # a relative error in the weights below which more queries are not spent
 SMALLEST_BUDGET = 20_000  # queries, which take a small layer only moments
-EACH_DIMENSION = 120  # queries, so that the cost grows no faster than d
+EACH_DIMENSION = 90  # queries, so that the cost grows no faster than d
 
 
 def goal(findings: Findings) -> float:

@@ -6,6 +6,7 @@ If those H·m vectors are independent, one query gives H·m scores.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -24,6 +25,7 @@ ROUNDS = 12  # of asking again with a shorter step
 HARD = 6.0  # a score past this starves the other tokens of weight, so the query is asked again
 RANGE = 3  # how far below the strongest head the goal should still be met
 LOSS = 3 / SPREAD  # from the noise in a score to the error in W, with few rows to spare
+OVERLAP = "the heads' values overlap too much to be told apart in one answer"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,13 @@ class Mixer:
     rows: Array  # (groups, m, d): the steps u that are sent, which are those rows after `_simplex`
     unmix: Array  # (groups, k, H·m): from an answer to the weights
     noise: float  # expected in a score
+
+    @cached_property
+    def spans(self) -> Array:
+        """Orthonormal columns that span the answers to each group."""
+        return np.asarray(
+            self.unmix @ np.linalg.inv(np.linalg.cholesky(self.unmix.mT @ self.unmix)).mT
+        )
 
     def scores(self, groups: Array, last: Array, size: float) -> Array:
         """size · u·k_h(q) for each group's rows u and each last token q: (groups, q, H, m)."""
@@ -74,18 +83,24 @@ class Mixer:
 
 
 def find_mixer(
-    g: Differences, values: Sequence[Matrix], basis: Array, dual: Array, most: int = SIZES[0]
+    g: Differences,
+    values: Sequence[Matrix],
+    basis: Array,
+    dual: Array,
+    most: int = SIZES[0],
+    louder: float = 1,
 ) -> Mixer | None:
     """A mixer whose tokens these value maps keep apart, if there is one.
 
     It has the most tokens that meet the goal, or else the fewest that read W within the budget.
+    The noise is `louder` times what the steps alone would cause.
     """
     k, rank = g.linear.shape[1], min(v.width for v in values)
     longest = min(max(1, rank // 2), g.access.domain.length(most + 1) - 1)
     sizes = [m for m in SIZES if m <= longest and (2 * m * len(values) <= k or m == 1)]
     carried = np.stack([v.after(basis) for v in values], axis=1)
     # The noise in each output, for steps of length one.
-    level = g.findings.precision * norm(carried) / np.sqrt(len(basis) * k)
+    level = louder * g.findings.precision * norm(carried) / np.sqrt(len(basis) * k)
 
     def mixer(m: int, groups: int) -> Mixer | None:
         which = np.resize(np.arange(len(basis)), (groups, m))

@@ -1,28 +1,20 @@
 """Every head's W and bias at once, from the scores that a `Mixer` reads."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
 import numpy as np
 
 from headwise.arrays import Array, lengths, norm
 from headwise.errors import Setback
 from headwise.learners.scores.biases import clear_of_biases, fitting, read_along_biases, read_biases
 from headwise.learners.scores.effort import budget, goal
-from headwise.learners.scores.low_rank import CLEAR, read_low_rank, truncated
 from headwise.learners.scores.mixtures import HARD, LOSS, PILOT, SPREAD, Mixer, largest_rms
+from headwise.learners.scores.tables import BLOCK, OnRank, read_enough
 from headwise.models.layer import Head, Matrix
 
 RANGES = 2.5, 30  # heads within some such factor in size share their queries; less under noise
 OVERSAMPLING = 2.5  # this much noise past the goal is cheaper to average than a second class
-BLOCK = 16  # columns asked at once
-SPARE = 1.4  # rows and columns read for each unit of rank: with few to spare, noise is amplified
 LOPSIDED = 2  # a last token this much longer than u drowns the scores in its own rounding
 FAINT = 30  # the entries of a last token, when W is so small that they must be long
 QUIET = 1e-6  # the error in a weight that absolute noise may cause
-FAINT_MARGIN = 1.3  # when answers are averaged, singular values this near the noise are kept
-
-OnRank = Callable[[int], None]  # is told each lower bound on a rank, and may raise
 
 
 def constant_key(key: Array, value: Matrix) -> Head:
@@ -32,21 +24,23 @@ def constant_key(key: Array, value: Matrix) -> Head:
 
 
 def read_mixed_scores(mixer: Mixer, heads: list[Head], on_rank: OnRank) -> None:
-    """Give each head its W. They come with a rough key at g.q in the place of the bias.
-
-    A head far weaker than another barely moves on its queries, so heads go in classes by size.
-    """
+    """Give each head its W. They come with a rough key at g.q in the place of the bias."""
     strengths = np.array([head.strength for head in heads])
+    for chosen in (classes := classes_of(mixer, strengths)):
+        queries = budget(len(mixer.dual)) // len(classes)
+        found = _class(mixer, chosen, strengths[chosen].max(), queries, on_rank)
+        for h, head in zip(chosen, found, strict=True):
+            heads[h] = head
+
+
+def classes_of(mixer: Mixer, strengths: Array) -> list[Array]:
+    """A head far weaker than another barely moves on its queries, so heads go in classes."""
     widest = np.clip(OVERSAMPLING * goal(mixer.g.findings) / (LOSS * mixer.noise), *RANGES)
     left, classes = np.flatnonzero(strengths), []
     while len(left):
         classes.append(left[strengths[left] * widest >= strengths[left].max()])
         left = np.setdiff1d(left, classes[-1])
-    for chosen in classes:
-        queries = budget(len(mixer.dual)) // len(classes)
-        found = _class(mixer, chosen, strengths[chosen].max(), queries, on_rank)
-        for h, head in zip(chosen, found, strict=True):
-            heads[h] = head
+    return classes
 
 
 def _class(
@@ -121,39 +115,10 @@ def _read(
     mixer: Mixer, heads: Array, size: float, step: float, queries: int, on_rank: OnRank
 ) -> list[tuple[Matrix, Array]]:
     """Read enough to meet the goal, as far as about so many queries allow."""
-    (count, m, d), steps = mixer.rows.shape, step * _directions(mixer)
-    ledger, table = mixer.g.access.ledger, _Table(mixer, heads, size, steps)
-    # The readings that each parameter needs, by the noise and the size of the first few.
-    ratios = table.noise / np.maximum(table.signal, 1e-300)
-    needed = float(np.max(ratios[table.seen], initial=0) / goal(mixer.g.findings)) ** 2
-    likely_rank = min(max(mixer.values[h].width for h in heads), d / 2)
-    repeats = max(1, min(round(needed * 2 * likely_rank / d), queries // (count * d)))
-    if repeats > 1:
-        table = _Table(replace(mixer, g=mixer.g.averaged(repeats)), heads, size, steps)
-    affordable = d * (1 - np.sqrt(max(0, 1 - queries / (count * d * repeats))))
-
-    def more_columns(have: int, rank: int) -> int:
-        on_rank(rank)
-        averaging = min(rank * (1 + 2 * needed / repeats), affordable)
-        if (asked := have - 1) == d or max(SPARE * rank, rank + 8, averaging) <= asked:
-            return 0
-        ledger.expect(count * repeats * (asked + 2 * BLOCK))
-        more = max(BLOCK * max(1, asked // 32), int(averaging) - asked)
-        return more if 2 * asked < d else d
-
-    def choose_rows(_: list[Array], have: int) -> Array:
-        ledger.expect((few := -(-(have - 1) // m)) * (d + 1 - have) * repeats)
-        return np.arange(min(few * m, d))
-
-    margin = FAINT_MARGIN if needed > 1 else CLEAR
-    found = read_low_rank(
-        table.entries, table.first, d + 1, table.noise, more_columns, choose_rows, margin
+    d, steps = len(mixer.dual), step * _directions(mixer)
+    table, found = read_enough(
+        lambda mixer: _Table(mixer, heads, size, steps), mixer, heads, queries, on_rank
     )
-    if needed > 1:  # a matrix that was read whole still holds the noise past its rank
-        found = [
-            x if len(x.factors) == 2 else truncated(x.dense(), noise, margin)
-            for x, noise in zip(found, table.noise, strict=True)
-        ]
     zero = Matrix(np.zeros((d, 0)), np.zeros((0, d + 1)))
     read = [
         _unscale(x if seen else zero, mixer, size, steps)
@@ -169,6 +134,7 @@ class _Table:
     def __init__(self, mixer: Mixer, heads: Array, size: float, steps: Array) -> None:
         self._mixer, self._heads, self._size, self._steps = mixer, heads, size, steps
         count, _, d = mixer.rows.shape
+        self.columns = d + 1
         self._start = mixer.scores(np.arange(count), np.zeros((1, d)), size)
         if np.abs(self._start[:, :, heads]).max() > 2 * HARD:
             raise Setback("a query bias saturates the tokens chosen")
@@ -181,7 +147,7 @@ class _Table:
         # Scores are linear in the step, so opposite steps cancel but for the noise.
         back = self._read(np.arange(d), -steps[: max(2, 128 // d)])[:, :, :BLOCK]
         defect = back + forth[:, :, : back.shape[2]] - 2 * origin
-        self.noise = np.sqrt(np.mean(defect**2, axis=(1, 2)) / 5)
+        self.noise = self.scatter = np.sqrt(np.mean(defect**2, axis=(1, 2)) / 5)
         self.signal = np.sqrt(np.mean((forth - self.leak[..., None]) ** 2, axis=(1, 2)))
         self.seen = self.signal > 2 * self.noise  # else the head attends uniformly, for all we know
 

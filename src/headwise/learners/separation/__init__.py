@@ -4,15 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headwise.arrays import Array, orthonormal
+from headwise.arrays import Array, norm, orthonormal
 from headwise.errors import LateSetback, Setback
 from headwise.learners.protocol import Outline, Problem
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import is_coarse
-from headwise.learners.scores.mixtures import find_mixer
+from headwise.learners.scores.mixtures import OVERLAP, find_mixer
+from headwise.learners.scores.opposed_reading import read_opposed_scores
 from headwise.learners.scores.reading import constant_key, read_mixed_scores
+from headwise.learners.separation.blocks import learn_block
 from headwise.learners.separation.keys import FREE, MAX_HEADS, find_keys
-from headwise.learners.separation.scales import choose_last_token
+from headwise.learners.separation.norm_after import learn_under_norm
+from headwise.learners.separation.scales import Q_SHARE, choose_last_token
+from headwise.learners.separation.sites import site, values_at
 from headwise.learners.separation.values import find_values
 from headwise.least_squares.matrix_free import refinable, refined
 from headwise.models.attention import Attention, wrap
@@ -28,6 +32,7 @@ ADVICE = (
     f"It takes up to {MAX_HEADS} heads, and fewer than the tokens or the outputs are wide. "
     "Heads that are nearly equal, or far fainter than the rest, may be beyond it."
 )
+ORDER = " The order of the tokens matters, and that was taken for rotary positions."
 
 
 @dataclass(frozen=True)
@@ -54,14 +59,19 @@ class Separation:
 
     def learn(self, problem: Problem) -> Attention:
         access, findings, rng, d = problem.access, problem.findings, problem.rng, problem.dim
+        problem.attempts, problem.advice = ATTEMPTS, ADVICE + ORDER * findings.rotary
+        access.ledger.expect((30 if problem.outline().obstacle else 20) * d + 1000)
+        if problem.structure.obstacle:
+            learn = learn_block if problem.structure.spike else learn_under_norm
+            return wrap(learn(problem, orthonormal(d, d, rng)))
         linear = problem.once(_read_linear)
-        problem.attempts, problem.advice = ATTEMPTS, ADVICE
-        access.ledger.expect(20 * d + 1000)
         g = Differences(access, findings, linear, np.zeros(d), orthonormal(d, d, rng), rng)
         g, soft = choose_last_token(g)
-        if not len(keys := find_keys(g, soft)):
+        if findings.rotary:
+            return wrap(_layer(g, _rotary_heads(g, soft, problem)))
+        if not len((keys := find_keys(g, soft)).vectors):
             return wrap(_layer(g, []))
-        heads = list(map(constant_key, keys, find_values(g, keys, soft)))
+        heads = list(map(constant_key, keys.vectors, find_values(g, keys, soft)))
         faint = soft > access.domain.radius
         finishing = (faint or is_coarse(findings)) and refinable(_layer(g, heads))
         try:
@@ -88,9 +98,17 @@ def _read_linear(problem: Problem) -> Array:
     )
 
 
+def _rotary_heads(g: Differences, soft: float, problem: Problem) -> list[Head]:
+    if not (values := values_at(site(g, g.q, g.q), soft)):
+        return []
+    # Longer last tokens would show W better, but their copies score more unequally.
+    length = min(np.sqrt(soft * norm(g.q)) / 2, Q_SHARE * g.access.domain.radius)
+    return read_opposed_scores(g, values, length * g.basis.T, soft * norm(g.q) / length, problem)
+
+
 def _read_scores(g: Differences, heads: list[Head], problem: Problem) -> None:
     if not (mixer := find_mixer(g, [head.v for head in heads], g.basis, g.basis.T)):
-        raise LateSetback("the heads' values overlap too much to be told apart in one answer")
+        raise LateSetback(OVERLAP)
     read_mixed_scores(mixer, heads, problem.claims.require_rank_with_bias)
 
 

@@ -23,7 +23,7 @@ def search(fit: SliceFit, most: int, soft: float, rng: np.random.Generator) -> S
         trial = fit
         for _ in range(min(1 + failures, most - len(fit.keys))):
             trial = _with_one_more(trial, soft, rng)
-        if _better(trial := trial.descended(*ROUGH), fit):
+        if better(trial := trial.descended(*ROUGH), fit):
             fit, failures = trial, 0
             # A spare head opens a way out of a false minimum, and is then no longer needed.
             if fit.removal_costs().min() < _threshold(fit) * fit.misfit**2:
@@ -37,7 +37,7 @@ def search(fit: SliceFit, most: int, soft: float, rng: np.random.Generator) -> S
 def pruned(fit: SliceFit) -> SliceFit:
     while len(fit.keys):
         keys = np.delete(fit.keys, fit.removal_costs().argmin(), axis=0)
-        if _better(fit, trial := SliceFit(fit.data, keys).descended(*ROUGH)):
+        if better(fit, trial := SliceFit(fit.data, keys).descended(*ROUGH)):
             break
         fit = trial
     return fit
@@ -52,8 +52,9 @@ def _exact(fit: SliceFit) -> bool:
     return fit.data.precision < COARSEST and fit.over_noise < AT_NOISE
 
 
-def _better(fit: SliceFit, than: SliceFit) -> bool:
-    extra = len(fit.keys) - len(than.keys)
+def better(fit: SliceFit, than: SliceFit, hidden: int = 0) -> bool:
+    """Whether the fit gains more than its extra heads would, with `hidden` more than it shows."""
+    extra = len(fit.keys) + hidden - len(than.keys)
     left = max(fit.misfit, fit.data.noise / AT_NOISE)  # any less is luck, as on a linear oracle
     return bool(than.misfit**2 > (1 + extra * _threshold(fit)) * left**2)
 

@@ -1,18 +1,20 @@
 """Each head's key at q: on a random slice, then along every direction, then on the keys' span."""
 
 import numpy as np
+from scipy.special import logit
 
 from headwise.arrays import Array, lengths, norm, orthonormal, svd, unit
 from headwise.errors import Setback
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import is_coarse
-from headwise.learners.separation.growth import AT_NOISE, search
-from headwise.learners.separation.patterns import directions, distinct_lengths
-from headwise.learners.separation.slices import Slice, SliceFit
+from headwise.learners.separation.growth import AT_NOISE, FINE, better, search
+from headwise.learners.separation.patterns import SHARE, centring, directions, distinct_lengths
+from headwise.learners.separation.slices import COPIES, Keys, Slice, SliceFit
 
 MAX_HEADS = 24  # a step of the search costs the fifth power of this
 FIRST_WIDTH, FIRST_STEPS = 6, 400  # the first slice is small, so that the search is quick
 MOST_PAIRS = 16  # of coarse answers averaged for each query
+FEWEST = 1000  # steps along faint keys, whose curves are slight
 FREE = 2  # directions beyond one for each head, which leave room for a step that no head scores
 MORE = 2  # heads that a slice along the keys may add, where each one is costly
 MISSED = 1e-2  # the most that heads which the first slice missed can add to the answers
@@ -23,31 +25,48 @@ SPREAD = 0.8  # of the sharpest head's scores on the steps that are read
 OPPOSED = 8  # steps that also go the other way, whose mean is a reading at zero
 
 
-def find_keys(g: Differences, soft: float) -> Array:
-    """(H, d). `soft` is the length of a random step that scores about one."""
-    (d, k), radius = g.linear.shape, g.access.domain.radius
-    most = min(MAX_HEADS, d - FREE, k)
+def find_keys(g: Differences, soft: float, first: SliceFit | None = None) -> Keys:
+    """`soft` is the length of a random step that scores about one.
+
+    `first` is a slice to start from, if one has been asked already.
+    """
+    d, radius, most = len(g.q), g.reach, most_heads(g)
     if is_coarse(g.findings):  # and heads that the domain keeps faint are read with more noise
         g = g.averaged(2 * int(np.clip((soft / radius) ** 2, 1, MOST_PAIRS)))
-    fit = search(_random_slice(g, soft), most, soft, g.rng)
+    fit = search(first or _random_slice(g, soft), most, soft, g.rng)
     for _ in range(ROUNDS):
-        _require_explained(fit)
+        require_explained(fit)
         if not (count := len(fit.keys)):
+            fit = _signed(fit)
             break
         # The carrier is a poor one at first, but good enough to show where the keys lie.
-        along = _slice_along(g, _read_keys(g, fit, soft), soft)
-        _require_explained(along, MISSED)
-        if len((fit := search(along, min(most, count + MORE), soft, g.rng)).keys) <= count:
+        along = _slice_along(g, _read_keys(g, fit, soft), soft).descended(40, 0.99)
+        require_explained(along, MISSED)
+        if len((fit := _signed(search(along, min(most, count + MORE), soft, g.rng))).keys) <= count:
             break
-    _require_explained(fit)
+    require_explained(fit)
     if not len(fit.keys):
-        return np.empty((0, d))
-    keys = _read_keys(g, fit, soft)
+        return Keys(np.empty((0, d)), np.empty(0))
+    keys, shifts = _read_keys(g, fit, soft)
     lost = min(AT_NOISE * 3 * g.findings.precision, UNIFORM) * np.sqrt(d) / min(soft, radius)
-    return np.asarray(keys * (lengths(keys) > lost)[:, None])
+    seen = lengths(keys) > lost
+    return Keys(keys * seen[:, None], np.where(seen, shifts, -np.log(COPIES) * g.shifted))
 
 
-def _require_explained(fit: SliceFit, share: float = 0) -> None:
+def _signed(fit: SliceFit) -> SliceFit:
+    if not fit.data.linear:
+        return fit
+    signed = fit.with_signs()
+    without = SliceFit(signed.data, signed.keys[:-1]).descended(*FINE)
+    return signed.descended(*FINE) if better(fit, without, 1) else without
+
+
+def most_heads(g: Differences) -> int:
+    d, k = g.linear.shape
+    return int(min(MAX_HEADS, d - FREE, k))
+
+
+def require_explained(fit: SliceFit, share: float = 0) -> None:
     """The fit must be at the noise, or leave no more than this share of the answers."""
     if (misfit := fit.over_noise) > AT_NOISE and fit.misfit > share * norm(fit.data.target):
         raise Setback(
@@ -55,56 +74,63 @@ def _require_explained(fit: SliceFit, share: float = 0) -> None:
         )
 
 
-def _random_slice(g: Differences, soft: float) -> SliceFit:
-    """No heads yet, on steps from well below `soft` to well above it."""
-    width, longest = min(FIRST_WIDTH, len(g.q)), min(6 * soft, g.access.domain.radius)
+def first_steps(width: int, soft: float, radius: float, rng: np.random.Generator) -> Array:
+    """Random steps from well below `soft` to well above it."""
+    longest = min(6 * soft, radius)
     sizes = np.geomspace(min(soft / 4, longest / 3), longest, FIRST_STEPS)[:, None]
-    steps = sizes * g.rng.standard_normal((FIRST_STEPS, width)) / np.sqrt(width)
-    return SliceFit(Slice.ask(g, orthonormal(width, len(g.q), g.rng), steps), np.empty((0, width)))
+    return np.asarray(sizes * rng.standard_normal((FIRST_STEPS, width)) / np.sqrt(width))
 
 
-def _read_keys(g: Differences, fit: SliceFit, soft: float) -> Array:
+def _random_slice(g: Differences, soft: float) -> SliceFit:
+    steps = first_steps(min(FIRST_WIDTH, len(g.q)), soft, g.reach, g.rng)
+    return SliceFit.empty(Slice.ask(g, orthonormal(steps.shape[1], len(g.q), g.rng), steps))
+
+
+def _read_keys(g: Differences, fit: SliceFit, soft: float) -> Keys:
     """The keys on the slice, as the fit has them, and off it, as new queries show them.
 
-    No head scores the carrier c, so [q + e, q ± c, q] differ only by c's value and weight. That
-    weight is 1 / (2 + exp(e·k_h)), and e's unknown value cancels.
+    No head scores the carrier c, so the answers to the steps e ± c differ only by c's value times
+    the weight σ(e·k_h). The unknown value of e cancels.
     """
-    basis, domain = fit.data.basis, g.access.domain
+    basis, domain, (inner, shifts) = fit.data.basis, g.access.domain, fit.on_slice()
     others = np.linalg.qr(np.vstack([basis, g.basis[len(basis) :]]).T)[0].T[len(basis) :]
-    carrier = svd(unit(fit.keys) * np.sqrt(lengths(fit.keys))[:, None], full_matrices=True)[2][-1]
+    if not len(others):
+        return fit.in_full()
+    carrier = svd(unit(inner) * np.sqrt(lengths(inner))[:, None], full_matrices=True)[2][-1]
     carrier *= CARRIER * soft
-    carrier *= min(domain.room(g.q, sign * carrier @ basis) for sign in (1, -1))
-    carried = (carrier @ fit.values()).T
+    carrier *= min(domain.room(g.q, sign * carrier @ basis / SHARE) for sign in (1, -1))
+    (carried, linear), c = np.split(carrier @ fit.values(), [len(inner)]), carrier @ basis
+    base = centring(Keys(inner, shifts), norm(c) / 3, g.findings.precision) @ basis
+    base *= len(inner) < len(basis)  # a narrower slice cannot turn the heads one by one
+    base *= SHARE * min(domain.room(g.q + x, base / SHARE) for x in (c, -c))
 
     def slopes(rows: Array, length: float) -> Array:
         steps = length * np.vstack([rows, -rows[:OPPOSED]])
-        steps *= domain.room(g.q, steps).min()
-        c = np.broadcast_to(carrier @ basis, steps.shape)
-        plus, minus = (g.with_steps(np.stack([steps, x], axis=1)) for x in (c, -c))
-        weights = np.linalg.lstsq(carried, (plus - minus).T / 2)[0]
-        scores = np.log((1 / weights.clip(min=1e-3) - 2).clip(min=0.03))
-        forth, back = np.hsplit(scores, [len(rows)])
+        steps *= min(domain.room(g.q + base + x, steps).min() for x in (c, -c))
+        carrying = (g(base + c + steps) - g(base - c + steps)) / 2 - linear.sum(axis=0)
+        weights = np.linalg.lstsq(carried.T, carrying.T)[0]
+        least = np.clip(g.findings.precision, 1e-5, 1e-2)
+        forth, back = np.hsplit(logit(weights.clip(least, 1 - least)), [len(rows)])
         start = (forth[:, : back.shape[1]] + back).mean(axis=1, keepdims=True) / 2
         return np.asarray((forth - start) / norm(steps[0]))
 
-    if not len(others):
-        return np.asarray(fit.keys @ basis)
     # The more of the keys that the slice holds, the longer the steps off it can be.
     sharpest = np.sqrt(np.mean(slopes(others[:OPPOSED], soft / 3) ** 2, axis=1).max())
     length = min(SPREAD / (sharpest or 1e-100), 2 * CARRIER * soft)
-    return np.asarray(fit.keys @ basis + slopes(others, length) @ others)
+    return Keys(inner @ basis + slopes(others, length) @ others, shifts)
 
 
-def _slice_along(g: Differences, keys: Array, soft: float) -> SliceFit:
+def _slice_along(g: Differences, found: Keys, soft: float) -> SliceFit:
     """A slice along the keys, where a step scores √d times more, so that faint heads part too."""
-    H, d = keys.shape
+    H, d = (keys := found.vectors).shape
     basis = np.linalg.qr(np.vstack([keys, g.rng.standard_normal((FREE, d))]).T)[0].T
-    inner, count = keys @ basis.T, 2 * (H + 2) * (H + FREE + 1) + 100
+    inner, count = (
+        keys @ basis.T,
+        max(2 * (H + 2) * (H + FREE + 1) + 100, FEWEST * (soft > g.reach)),
+    )
     dual, free = directions(inner, g.findings.precision)
     full = 2.5 / distinct_lengths(keys, dual)  # the step that turns a head, and no other
-    longest = min(
-        max(CARRIER * soft, min(np.median(full), 30 * soft)), 0.7 * g.access.domain.radius
-    )
+    longest = min(max(CARRIER * soft, min(np.median(full), 30 * soft)), 0.7 * g.reach)
     # Where the domain keeps heads faint, a step turns only a few, and so turns them further.
     few = float(np.clip((longest / np.median(full)) ** 2, 2, H))
     turned = ((g.rng.random((count, H)) < few / H) + 0.2) / 1.2
@@ -118,4 +144,6 @@ def _slice_along(g: Differences, keys: Array, soft: float) -> SliceFit:
         * (lengths(dual).max() > 3)
     )
     steps += min(soft, longest / 3) / 2 * g.rng.standard_normal((count, len(free))) @ free
-    return SliceFit(Slice.ask(g, basis, steps), inner).descended(40, 0.99)
+    steps += centring(Keys(inner, found.shifts), longest / 3, g.findings.precision)
+    data = Slice.ask(g, basis, steps)
+    return SliceFit(data, data.keys_from(found))

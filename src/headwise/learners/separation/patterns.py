@@ -9,6 +9,7 @@ from scipy.special import expit
 from headwise.arrays import Array, lengths, norm, svd, unit
 from headwise.errors import Setback
 from headwise.learners.scores.differences import Differences
+from headwise.learners.separation.slices import Keys
 
 SATURATED = 12.0  # a score that turns a head fully on or off
 OPPOSED = 6  # steps that also go the other way, whose mean is a reading at the pattern itself
@@ -28,19 +29,29 @@ def distinct_lengths(keys: Array, dual: Array) -> Array:
     return np.asarray(lengths(keys) / lengths(dual).clip(min=1) + 1e-100)
 
 
+def centring(keys: Keys, longest: float, precision: float) -> Array:
+    """A step no longer than this, which undoes the shifts that leave a head far from turning."""
+    excess = keys.shifts - keys.shifts.clip(-1, 0)
+    step = -(excess / lengths(keys.vectors).clip(min=1e-100)).clip(-longest, longest)
+    step = step @ directions(keys.vectors, precision)[0]
+    return np.asarray(step / max(1, norm(step) / longest))
+
+
 @dataclass(frozen=True)
 class Patterns:
     g: Differences
     keys: Array  # (H, d)
+    shifts: Array  # (H,)
     dual: Array  # (H, d): from `directions`
     longest: float  # the length that a pattern, and a step from it, may each have
 
     def weights(self, patterns: Array) -> Array:
         """Each head's attention to q + pattern, (patterns, H)."""
-        return np.asarray(expit(patterns @ self.keys.T))
+        return np.asarray(expit(patterns @ self.keys.T + self.shifts))
 
     def scoring(self, scores: Array) -> Array:
         """Patterns that give the heads these scores, or less where a head is too faint."""
+        scores = scores - self.shifts
         most = self.longest * np.abs(unit(scores))
         reach = np.minimum(np.abs(scores) / lengths(self.keys).clip(min=1e-100), most)
         steps = (np.sign(scores) * reach) @ self.dual

@@ -21,7 +21,7 @@ def choose_last_token(g: Differences) -> tuple[Differences, float]:
     length = min(usual / 2, Q_SHARE * radius)
     for last in (False, True):
         g = replace(g, q=g.access.domain.project(length * direction / Q_SHARE) * Q_SHARE)
-        soft = _soft_length(g)
+        soft = soft_length(g)
         if not last:
             product = soft * norm(g.q)  # which stays the same, unless biases make up the keys
             wanted = max(np.sqrt(product / STEP_OVER_Q), product / (STEP_SHARE * radius))
@@ -29,7 +29,7 @@ def choose_last_token(g: Differences) -> tuple[Differences, float]:
     return g, soft
 
 
-def _soft_length(g: Differences) -> float:
+def soft_length(g: Differences) -> float:
     """The even part of g, over its odd part, is about half the scores while those are small."""
     u = norm(g.q) * LADDER[:, None, None] * unit(g.rng.standard_normal((3, len(g.q))))
     u *= np.minimum(*(g.access.domain.room(g.q, sign * u) for sign in (1, -1)))[..., None]

@@ -8,8 +8,9 @@ where κ_h is head h's key on the slice and A_h its values there. The A_h enter 
 the κ_h are searched for. This is variable projection (Golub and Pereyra), with Kaufman's Jacobian.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import qr, solve_triangular
@@ -22,14 +23,22 @@ COPIES = 2  # of q. With one, a head could not be told from its negative beside 
 WIDEST = 96  # outputs that the search keeps: the principal ones
 
 
+class Keys(NamedTuple):
+    """In `Differences`, head h gives the step u the weight σ(u·vectors[h] + shifts[h])."""
+
+    vectors: Array  # (H, d)
+    shifts: Array  # (H,)
+
+
 @dataclass(frozen=True)
 class Slice:
     basis: Array  # (p, d), orthonormal
-    steps: Array  # (N, p): the coordinates ξ
+    steps: Array  # (N, p): the coordinates ξ; and if the scores are shifted, one that is constant
     answers: Array  # (N, k)
     weights: Array  # (N, 1): one over each answer's noise, up to a constant
     precision: float
     noise: float  # the misfit that the probe's figures lead one to expect
+    linear: bool = False  # whether a linear term is fitted too, so that no head's sign matters
 
     @classmethod
     def ask(cls, g: Differences, basis: Array, steps: Array) -> "Slice":
@@ -40,9 +49,15 @@ class Slice:
         floor = max(norm(g.q), norm(g.alone(g.q)) / gain)
         weights = 1 / np.hypot(sizes, floor)
         noise = g.findings.expected_noise(np.hypot(lengths(answers), gain * floor))
-        return cls(
-            basis, steps, answers, weights[:, None], g.findings.precision, norm(weights * noise)
-        )
+        if g.shifted:
+            steps = np.column_stack([steps, np.full(len(steps), np.median(sizes) / 2)])
+        misfit = norm(weights * noise)
+        return cls(basis, steps, answers, weights[:, None], g.findings.precision, misfit, g.shifted)
+
+    def keys_from(self, keys: Keys) -> Array:
+        """The keys in this slice's coordinates."""
+        inner, constant = keys.vectors @ self.basis.T, self.steps[0, len(self.basis) :]
+        return np.hstack([inner, (keys.shifts[:, None] + np.log(COPIES)) / constant])
 
     @cached_property
     def target(self) -> Array:
@@ -55,6 +70,11 @@ class Slice:
         """Each head's attention to the step's token, (N, H)."""
         return np.asarray(expit(self.steps @ keys.T - np.log(COPIES)))
 
+    @cached_property
+    def fixed(self) -> Array:
+        """The columns that no key moves. A constant takes up the rounding in the answer to [q]."""
+        return np.asarray(self.weights * self.steps if self.linear else self.weights)
+
     def features(self, keys: Array) -> Array:
         """(N, H, p), weighted."""
         return np.asarray(self.shares(keys)[:, :, None] * (self.weights * self.steps)[:, None])
@@ -65,12 +85,10 @@ class SliceFit:
 
     def __init__(self, data: Slice, keys: Array) -> None:
         self.data, self.keys, count = data, keys, len(data.steps)
-        # The last column takes up the rounding in the answer to [q].
-        design = np.hstack([data.features(keys).reshape(count, -1), data.weights])
+        design = np.hstack([data.features(keys).reshape(count, -1), data.fixed])
         # This ridge stops two heads from fitting the noise with huge, opposite values.
-        ridge = data.precision * np.append(
-            np.tile(_column_sizes(data), len(keys)), data.weights.mean()
-        )
+        sizes = np.tile(_column_sizes(data.weights * data.steps), len(keys))
+        ridge = data.precision * np.append(sizes, _column_sizes(data.fixed))
         span, self._triangle = qr(
             np.vstack([design, np.diag(ridge)]), mode="economic", check_finite=False
         )
@@ -80,9 +98,39 @@ class SliceFit:
         self.misfit = norm(self.residual)
         self.over_noise = self.misfit / (data.noise or 1e-300)
 
+    @classmethod
+    def empty(cls, data: Slice) -> "SliceFit":
+        return cls(data, np.empty((0, data.steps.shape[1])))
+
     def values(self) -> Array:
-        """The A_h for every output, (H, p, k)."""
-        return self._solved(self.span.T @ (self.data.weights * self.data.answers))
+        """The A_h for every output, (H, p, k). Any linear term follows them, as one more."""
+        along = self.span.T @ (self.data.weights * self.data.answers)
+        solved = solve_triangular(self._triangle, along)[: None if self.data.linear else -1]
+        return solved.reshape(-1, self.keys.shape[1], along.shape[1])[:, : len(self.data.basis)]
+
+    def with_signs(self) -> "SliceFit":
+        """The fit without a linear term, and with a uniform head last for what is left of that.
+
+        Since σ(s) = 1 − σ(−s), a head with the wrong sign leaves its values in the linear term.
+        """
+        *values, linear = self.values().reshape(len(self.keys) + 1, -1)
+        wrong = np.linalg.lstsq(np.reshape(values, (-1, len(linear))).T, -linear)[0] > 0.5
+        vectors, shifts = self.in_full()
+        signs = np.append(np.where(wrong, -1, 1), 1)
+        keys = Keys(np.pad(vectors, [(0, 1), (0, 0)]), np.append(shifts, -np.log(COPIES)))
+        data = replace(self.data, linear=False)
+        return SliceFit(data, data.keys_from(Keys(signs[:, None] * keys[0], signs * keys[1])))
+
+    def in_full(self) -> Keys:
+        """The keys' parts on the slice, in the tokens' coordinates."""
+        inner, shifts = self.on_slice()
+        return Keys(inner @ self.data.basis, shifts)
+
+    def on_slice(self) -> Keys:
+        """The keys, in the slice's own coordinates."""
+        p = len(self.data.basis)
+        shifts = self.keys[:, p:] * self.data.steps[0, p:] - np.log(COPIES)
+        return Keys(self.keys[:, :p], shifts.sum(axis=1))
 
     def descended(self, steps: int, stall: float) -> "SliceFit":
         """After Levenberg–Marquardt on the keys, until a step leaves over `stall` of the misfit."""
@@ -105,7 +153,7 @@ class SliceFit:
 
     def removal_costs(self) -> Array:
         """How far the squared misfit would rise without each head, if the other keys stayed."""
-        inverse = solve_triangular(self._triangle, np.eye(len(self._triangle)))[:-1]
+        inverse = solve_triangular(self._triangle, np.eye(len(self._triangle)))[: self.keys.size]
         spans = np.linalg.qr(inverse.reshape(*self.keys.shape, -1).mT)[0]
         return np.asarray(np.sum((spans.mT @ self._along) ** 2, axis=(1, 2)))
 
@@ -117,7 +165,7 @@ class SliceFit:
         return np.asarray(np.sum((np.linalg.qr(new)[0].mT @ self.residual) ** 2, axis=(1, 2)))
 
     def _solved(self, along: Array) -> Array:
-        return solve_triangular(self._triangle, along)[:-1].reshape(
+        return solve_triangular(self._triangle, along)[: self.keys.size].reshape(
             *self.keys.shape, along.shape[1]
         )
 
@@ -141,5 +189,5 @@ class SliceFit:
         return curvature - absorbed @ absorbed.T, gradient.ravel()
 
 
-def _column_sizes(data: Slice) -> Array:
-    return np.asarray(np.sqrt(np.mean((data.weights * data.steps) ** 2, axis=0)))
+def _column_sizes(columns: Array) -> Array:
+    return np.asarray(np.sqrt(np.mean(columns**2, axis=0)))

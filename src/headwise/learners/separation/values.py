@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import block_diag
 
-from headwise.arrays import Array, svd
+from headwise.arrays import Array, norm, svd
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import budget, goal
 from headwise.learners.scores.low_rank import rank_above_noise, truncated
+from headwise.learners.separation.keys import FEWEST
 from headwise.learners.separation.patterns import (
     OPPOSED,
     SHARE,
@@ -16,6 +17,7 @@ from headwise.learners.separation.patterns import (
     directions,
     distinct_lengths,
 )
+from headwise.learners.separation.slices import Keys
 from headwise.models.layer import Matrix
 
 STEP = 3  # the score that a random step as long as a pattern with its step gives a typical head
@@ -26,14 +28,15 @@ FILL = 4  # heads share a pattern until their ranks fill one part in so many of 
 WORST = 10  # the most that sharing may amplify the noise
 
 
-def find_values(g: Differences, keys: Array, soft: float) -> list[Matrix]:
+def find_values(g: Differences, found_keys: Keys, soft: float) -> list[Matrix]:
     """Each key's v. `soft` is the length of a random step at which the first heads turn."""
+    keys, shifts = found_keys
     H, d = keys.shape
     inside, outside = np.split(np.linalg.qr(np.vstack([keys, g.basis[H:]]).T)[0].T, [H])
     dual = directions(keys @ inside.T, g.findings.precision)[0] @ inside
     typical = min(np.sqrt(d) / np.median(distinct_lengths(keys, dual)), LONGEST * soft)
     longest = min(STEP * typical, np.sqrt(g.access.domain.radius**2 - g.q @ g.q))
-    turn = Patterns(g, keys, dual, SHARE * longest)
+    turn = Patterns(g, keys, shifts, dual, SHARE * longest)
     patterns = turn.most_distinct()
 
     some = outside[:OPPOSED]
@@ -45,8 +48,8 @@ def find_values(g: Differences, keys: Array, soft: float) -> list[Matrix]:
     turn, noise = replace(turn, g=g.averaged(repeats)), noise / np.sqrt(repeats)
 
     matrices = _read(turn, patterns, outside, noise, may_share=share.max() < 1 / WORST)
-    found = []
-    for matrix, rest in zip(matrices, _along_keys(turn, inside), strict=True):
+    found, faint = [], soft > g.reach
+    for matrix, rest in zip(matrices, _along_keys(turn, inside, faint), strict=True):
         *left, right = matrix.factors
         if left:
             along = np.linalg.lstsq(right.T, rest.T)[0].T
@@ -65,21 +68,23 @@ def _read(
         rows = np.hstack([rows, turn.slopes_by_head(patterns, steps[have : have + BLOCK])])
         ranks = rank_above_noise(rows, noise, MARGIN)
         if 1.4 * ranks.max() <= rows.shape[1]:
-            if found := _with_shared_patterns(turn, rows, ranks, steps[rows.shape[1] :]):
-                return found
+            fewest, rest = -(-FILL * ranks.sum() // rows.shape[2]), steps[rows.shape[1] :]
+            for count in range(fewest, len(patterns), max(1, fewest // 2)):
+                if found := _with_shared_patterns(turn, rows, ranks, rest, count):
+                    return found
             break
     rows = np.hstack([rows, turn.slopes_by_head(patterns, steps[rows.shape[1] :])])
     return [truncated(matrix, level, MARGIN) for matrix, level in zip(rows, noise, strict=True)]
 
 
-def _with_shared_patterns(turn: Patterns, rows: Array, ranks: Array, steps: Array) -> list[Matrix]:
-    """The first `rows` show each head's output space, so several heads can now be on at once.
+def _with_shared_patterns(
+    turn: Patterns, rows: Array, ranks: Array, steps: Array, count: int
+) -> list[Matrix]:
+    """The first `rows` show each head's output space, so the heads can now share `count` patterns.
 
     The list is empty if those spaces overlap too much.
     """
-    H, _, k = rows.shape
-    if (count := -(-FILL * ranks.sum() // k)) >= H:
-        return []
+    H = len(rows)
     patterns = turn.turning_on(np.arange(H) % count == np.arange(count)[:, None])
     weights, cuts = turn.weights(patterns).repeat(ranks, axis=1), np.cumsum(ranks)[:-1]
     together = weights.T @ weights
@@ -106,10 +111,10 @@ def _with_shared_patterns(turn: Patterns, rows: Array, ranks: Array, steps: Arra
     return [Matrix(np.vstack([top, bottom]), span) for top, bottom, span in parts]
 
 
-def _along_keys(turn: Patterns, inside: Array) -> Array:
+def _along_keys(turn: Patterns, inside: Array, faint: bool) -> Array:
     """The values along the rows `inside`, (H, H, k). Steps there move the weights, as known."""
     H, rng = len(inside), turn.g.rng
-    count = 2 * H**2 + 20
+    count = 2 * H**2 + (FEWEST if faint else 20)
     # Long steps carry the values clear of the noise, and short ones part heads with like keys.
     sizes = np.where(np.arange(count) % 4, 1e9, 2)[:, None] * rng.uniform(0.2, 1.5, (count, H))
     steps = turn.scoring(rng.choice([-1, 1], (count, H)) * sizes)
@@ -117,5 +122,8 @@ def _along_keys(turn: Patterns, inside: Array) -> Array:
     left_out = directions(turn.keys @ inside.T, turn.g.findings.precision)[1] @ inside
     steps += turn.longest / H * rng.standard_normal((count, len(left_out))) @ left_out
     steps = turn.g.fitting(steps)
-    design = (turn.weights(steps)[:, :, None] * (steps @ inside.T)[:, None]).reshape(count, -1)
-    return np.asarray(np.linalg.lstsq(design, turn.g(steps))[0].reshape(H, H, -1))
+    weights = turn.weights(steps)
+    design = (weights[:, :, None] * (steps @ inside.T)[:, None]).reshape(count, -1)
+    if turn.g.shifted:
+        design = np.hstack([design, norm(steps[0]) * np.column_stack([weights, np.ones(count)])])
+    return np.asarray(np.linalg.lstsq(design, turn.g(steps))[0][: H * H].reshape(H, H, -1))

@@ -1,0 +1,101 @@
+"""Scores from opposite steps, for layers that give a step of zero a score of its own.
+
+Under rotary positions a copy of q scores differently at each distance. And where q is as long as a
+token can be, the others must start from a shorter a·q. Both add the same to the scores of
+a·q + u and a·q − u, so half their difference is u·k_h(q).
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from headwise.arrays import Array, dots, lengths, unit
+from headwise.learners.scores.mixtures import HARD, Mixer
+
+SIGNS = np.array([1, -1])[:, None, None]
+AT_ONCE = 64  # last tokens whose answers are unmixed together
+SHORTENINGS = 4  # of steps that saturate a head, each to a third
+
+
+class Reading(NamedTuple):
+    """Both are (heads, rows, last tokens). Row i of a group is m − i places before the copies."""
+
+    odd: Array  # u·k_h(q), for a row u of the mixer
+    even: Array  # the score of a·q, less the log of the summed weights of q and its copies
+
+
+@dataclass(frozen=True)
+class Opposed:
+    """Reads the scores of some heads, with steps of the length `size`."""
+
+    mixer: Mixer
+    heads: Array
+    size: float
+
+    def read(self, groups: int, last: Array, copies: int = 0) -> Reading:
+        """For the first groups of rows. `copies` of q move them that many places further back."""
+        parts = [
+            self._some(groups, last[at : at + AT_ONCE], copies)
+            for at in range(0, len(last), AT_ONCE)
+        ]
+        return Reading(*np.concatenate(parts, axis=3))
+
+    def centres(self, last: Array) -> Array:
+        """Each a·q, with the largest a up to 1 for which every a·q ± u fits in the domain."""
+        u = self.size * self.mixer.rows.reshape(-1, last.shape[1])
+        if (radius := 0.999 * self.mixer.g.access.domain.radius) == np.inf:
+            return last
+        along, square = np.abs(last @ u.T).max(axis=1), dots(last, last)
+        spare = radius**2 - lengths(u).max() ** 2
+        share = (np.sqrt(along**2 + square * spare) - along) / square
+        return np.asarray(np.minimum(share, 1)[:, None] * last)
+
+    def _some(self, groups: int, last: Array, copies: int) -> Array:
+        g, rows, centres = self.mixer.g, self.mixer.rows, self.centres(last)
+        if np.array_equal(centres, last):
+            start, own = g.alone(last), []
+        else:  # the values of a·q − q are mostly in this answer, so their errors cancel
+            start = self._ask(0 * rows[:1], centres, last, copies)[0]
+            own = [np.stack([v.after(last) for v in self.mixer.values], axis=1)]
+        found = np.empty((groups, 2, len(last), len(self.heads), rows.shape[1]))
+        for group in range(groups):
+            hard, size = np.arange(len(last)), self.size
+            for _ in range(SHORTENINGS):
+                answers = self._ask(size * SIGNS * rows[group], centres[hard], last[hard], copies)
+                unknown = [g.hidden(last[hard], answers), *(x[hard] for x in own)]
+                weights = self._weights(group, answers - start[hard], unknown) / size
+                weights = weights * SIGNS[..., None]
+                rest = 1 - weights.sum(axis=3, keepdims=True)
+                forth, back = np.log(weights.clip(min=1e-9) / rest.clip(min=1e-9)) / 2
+                found[group][:, hard] = (forth - back) / size, forth + back
+                hard, size = hard[np.abs(forth - back).max(axis=(1, 2)) > HARD * 2 / 3], size / 3
+                if not len(hard):
+                    break
+        return found.transpose(1, 3, 0, 4, 2).reshape(2, len(self.heads), -1, len(last))
+
+    def _ask(self, steps: Array, centres: Array, last: Array, copies: int) -> Array:
+        """The answers for each set of steps (m, d) and each last token."""
+        (sets, m, d), batches = steps.shape, []
+        count = max(1, self.mixer.g.access.chunk(m + copies + 1) // sets)
+        for at in range(0, len(last), count):
+            X = np.empty((sets, len(last[at : at + count]), m + copies + 1, d))
+            X[:, :, m:] = last[at : at + count, None]
+            np.add(centres[at : at + count, None], steps[:, None], out=X[:, :, :m])
+            batches.append(self.mixer.g.ask(X))
+        return np.concatenate(batches, axis=1)
+
+    def _weights(self, group: int, added: Array, unknown: list[Array]) -> Array:
+        """From what the heads add, which is known only apart from the directions `unknown`."""
+        lead = np.broadcast_shapes(*(x.shape[:-2] for x in unknown))
+        rows = unit(np.concatenate([np.broadcast_to(x, lead + x.shape[-2:]) for x in unknown], -2))
+        if count := rows.shape[-2]:
+            span = self.mixer.spans[group]
+            inside = (rows.reshape(-1, len(span)) @ span).reshape(*rows.shape[:-1], -1)
+            gram = rows @ rows.mT - inside @ inside.mT + 1e-14 * np.eye(count)
+            along = rows @ added[..., None] - inside @ (added @ span)[..., None]
+            added = added - (np.linalg.solve(gram, along).mT @ rows)[..., 0, :]
+        shares = (added @ self.mixer.unmix[group]).reshape(
+            2, added.shape[1], len(self.mixer.values), -1
+        )
+        return np.asarray(shares[:, :, self.heads])

@@ -1,0 +1,105 @@
+"""Every head's scores from `Opposed` readings, with or without rotary positions."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from headwise.arrays import Array, lengths, norm, orthonormal
+from headwise.errors import LateSetback
+from headwise.learners.protocol import Problem
+from headwise.learners.scores.differences import Differences
+from headwise.learners.scores.effort import budget
+from headwise.learners.scores.mixtures import OVERLAP, SIZES, SPREAD, Mixer, find_mixer
+from headwise.learners.scores.opposed import Opposed
+from headwise.learners.scores.reading import classes_of
+from headwise.learners.scores.rotations import read_rotations
+from headwise.learners.scores.tables import BLOCK, read_enough
+from headwise.models.layer import Head, Matrix
+
+NEGATED = BLOCK // 2  # last tokens that are also sent negated, which shows the query bias
+ROOM = 0.7  # of the domain's radius, for a step
+FEWEST_ROWS = 64  # since rotations are found from rows to spare
+
+
+def read_opposed_scores(
+    g: Differences, values: list[Matrix], last: Array, soft: float, problem: Problem
+) -> list[Head]:
+    """The heads that have these values.
+
+    The rows of `last` span the last tokens, at which a random step of length `soft` scores about
+    one.
+    """
+    d = last.shape[1]
+    more = max(0, min(FEWEST_ROWS, 3 * d) // d - 1, int(2 * max(v.width for v in values) > d))
+    basis = np.vstack([g.basis, *(orthonormal(d, d, g.rng) for _ in range(more))])
+    most = max(1, g.access.domain.length(2 * len(basis)) // 2) if g.findings.rotary else len(basis)
+    # The last token's own value is rounded too, and faint heads get smaller scores than they need.
+    step = min(SPREAD * soft, g.access.domain.radius / 2)
+    louder = max(1, 3 * norm(last[0]) / step) * SPREAD * soft / step
+    if not (mixer := find_mixer(g, values, basis, basis.T, min(most, SIZES[0]), louder)):
+        raise LateSetback(OVERLAP)
+    last = np.vstack([-last[:NEGATED], last])
+    widest = ROOM * g.access.domain.radius / lengths(mixer.rows).max()
+    pilot = Opposed(mixer, np.arange(len(values)), min(soft / 3, widest))
+    strengths = np.sqrt(np.mean(pilot.read(2, last[: 2 * BLOCK]).odd ** 2, axis=(1, 2)))
+    heads = {}
+    for chosen in (
+        classes := classes_of(mixer, strengths + 1e-3 * SPREAD / min(widest, 1e3 * soft))
+    ):
+        size = min(SPREAD / (strengths[chosen].max() or 1e-100), widest, 1e3 * soft)
+        found = _class(Opposed(mixer, chosen, size), last, budget(d) // len(classes), problem)
+        heads |= dict(zip(chosen, found, strict=True))
+    return [heads[h] for h in range(len(values))]
+
+
+def _class(reader: Opposed, last: Array, queries: int, problem: Problem) -> list[Head]:
+    def table_from(mixer: Mixer) -> _Table:
+        return _Table(replace(reader, mixer=mixer), last)
+
+    on_rank, longest = problem.claims.require_rank_with_bias, problem.longest
+    table, matrices = read_enough(table_from, reader.mixer, reader.heads, queries // 2, on_rank)
+    values, d = [reader.mixer.values[h] for h in reader.heads], last.shape[1]
+    to_tokens = np.linalg.pinv(reader.mixer.rows.reshape(-1, d))
+    to_last = np.linalg.pinv(np.column_stack([last, np.ones(len(last))]), rcond=1e-9).T
+    if reader.mixer.g.findings.rotary:
+        found = read_rotations(
+            table.reader, last, matrices, table.noise, to_tokens, to_last, longest
+        )
+        heads = list(map(Head.rotating, found, values))
+    else:
+        heads = [_plain(x, to_tokens, to_last, v) for x, v in zip(matrices, values, strict=True)]
+    uniform = Matrix(np.zeros((d, 0)), np.zeros((0, d)))
+    return [
+        head if seen else Head(uniform, np.zeros(d), head.v)
+        for head, seen in zip(heads, table.seen, strict=True)
+    ]
+
+
+def _plain(scores: Matrix, to_tokens: Array, to_last: Array, v: Matrix) -> Head:
+    first, *rest = scores.times(to_last).factors
+    *left, right = to_tokens @ first, *rest
+    return Head(Matrix(*left, right[:, :-1]), Matrix(*left, right[:, -1:]).dense()[:, 0], v)
+
+
+class _Table:
+    """Each head's scores, with a row for each u and a column for each last token."""
+
+    def __init__(self, reader: Opposed, last: Array) -> None:
+        self.reader, self._last, self.columns = reader, last, len(last)
+        groups = len(reader.mixer.rows)
+        self.first, even = reader.read(groups, last[:BLOCK])
+        # Scores are linear in the step, so a shorter one differs only by the noise.
+        again = replace(reader, size=0.9 * reader.size).read(min(groups, 8), last[:BLOCK]).odd
+        self.scatter = np.sqrt(np.mean((again - self.first[:, : again.shape[1]]) ** 2, (1, 2)) / 2)
+        # The scores at q and at −q sum to the same bias for every q, but for errors in the values.
+        sums = self.first[:, :, :NEGATED] + self.first[:, :, NEGATED:]
+        self.noise = np.maximum(self.scatter, np.sqrt(sums.var(axis=2, ddof=1).mean(axis=1) / 2))
+        self.signal = np.sqrt(np.mean(self.first**2, axis=(1, 2)))
+        # An error in the values also scales a row's scores, by about as much as it shifts them.
+        shifts = even.mean(axis=2).reshape(len(even), groups, -1).std(axis=1).mean(axis=1)
+        self.noise = np.maximum(self.noise, shifts * self.signal)
+        self.seen = self.signal > 2 * self.noise
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        groups = -(-len(rows) // self.reader.mixer.rows.shape[1])
+        return np.asarray(self.reader.read(groups, self._last[columns]).odd[:, rows])

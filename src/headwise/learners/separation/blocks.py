@@ -1,0 +1,77 @@
+"""The attention in a pre-norm block, from sequences that end in a spike."""
+
+import numpy as np
+
+from headwise.arrays import Array, svd, unit
+from headwise.learners.protocol import Problem
+from headwise.learners.scores.differences import Differences
+from headwise.learners.scores.effort import is_coarse
+from headwise.learners.scores.opposed_reading import read_opposed_scores
+from headwise.learners.separation.eps import find_eps
+from headwise.learners.separation.scales import soft_length
+from headwise.learners.separation.sites import site, values_at
+from headwise.models.layer import Layer, Matrix
+from headwise.models.norms import Norm
+from headwise.oracle.spikes import spanning_spikes, spike_signs
+from headwise.probing.blocks import inside_block
+
+# The spike leaves steps no room, so they start from a share of it. A head may score the spike at
+# seven times a random token, so the share is near one unless the heads are faint.
+CENTRES, INWARD = (0.1, 0.9), 0.4
+EACH_UNKNOWN = 1.5, 5  # queries that fill in the lost outputs, from fine and from coarse answers
+
+
+class InBlock(Differences):
+    def alone(self, q: Array) -> Array:
+        return self.ask(q[..., None, :].copy())
+
+    def hidden(self, last: Array, answers: Array) -> Array:
+        lost = np.nonzero(spike_signs(last))[1].reshape(len(last), -1, 1)
+        return np.asarray(lost == np.arange(last.shape[1]), float)
+
+
+def learn_block(problem: Problem, basis: Array) -> Layer:
+    d, rough = problem.dim, problem.structure.norm
+    assert rough
+    last = np.sqrt(d) * unit(rough.centred(spanning_spikes(d, problem.rng)))
+
+    def inside(before: Norm) -> InBlock:
+        access = inside_block(problem.access, before, problem.structure.spike)
+        return InBlock(access, problem.findings, np.zeros((d, d)), last[0], basis, problem.rng)
+
+    soft = soft_length(site(inside(rough), last[0], CENTRES[1] * last[0]))
+    centre = np.clip(1 - INWARD * soft / np.sqrt(d), *CENTRES) * last[0]
+    soft = soft_length(guessed := site(inside(rough), last[0], centre))
+    before, fit = find_eps(guessed, soft, rough)
+    g, heads = inside(before), []
+    if values := values_at(site(g, last[0], centre), soft, fit):
+        heads = read_opposed_scores(g, _completed(g, values, last), last, soft, problem)
+    return Layer(tuple(heads), np.eye(d), np.zeros(d), norm=before)
+
+
+def _completed(g: InBlock, values: list[Matrix], last: Array) -> list[Matrix]:
+    """The values with the outputs that the first spike hid, which another spike shows.
+
+    The outputs that neither hides give each head's weight, and then the rest is linear.
+    """
+    d, lost = last.shape[1], spike_signs(last) != 0
+    q = last[other := np.argmin(np.sum(lost & lost[0], axis=1))]
+    seen, rank = ~(lost[0] | lost[other]), 2 * d // len(values)
+    spans = [v.factors[0] if len(v.factors) == 2 else svd(v.dense())[0][:, :rank] for v in values]
+    cuts = np.cumsum([span.shape[1] for span in spans])
+    count = int(EACH_UNKNOWN[is_coarse(g.findings)] * cuts[-1]) + 200
+    x = g.access.domain.project(0.7 * q + 0.7 * g.rng.standard_normal((count, d)))
+    added = g.ask(np.stack(np.broadcast_arrays(x, q), axis=1)) - g.alone(q)
+    weights = np.empty((count, len(values), 1))
+    for rows in np.array_split(np.arange(count), -(-count // 256)):
+        carried = np.stack([v.after(x[rows] - q)[:, seen] for v in values], axis=1)
+        weights[rows] = np.linalg.solve(carried @ carried.mT, carried @ added[rows][:, seen, None])
+    design = np.hstack([weights[:, h] * ((x - q) @ span) for h, span in enumerate(spans)])
+    # The last column takes up the rounding in the answer to [q].
+    solved = np.linalg.lstsq(np.column_stack([design, np.ones(count)]), added[:, lost[0]], 1e-10)[0]
+    completed = []
+    for v, span, part in zip(values, spans, np.split(solved, cuts), strict=False):
+        *left, right = (factor.copy() for factor in v.factors)
+        right[:, lost[0]] = part if left else span @ part
+        completed.append(Matrix(*left, right))
+    return completed

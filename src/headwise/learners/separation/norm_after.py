@@ -1,0 +1,116 @@
+"""The attention under a norm after its residual, which hides each answer's scale.
+
+Beside a long last token the scale barely moves, and so is nearly known. That gives rough values.
+With the values known, the scale is one more linear unknown in each query.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from headwise.arrays import Array, dots, lengths, norm, rms, unit
+from headwise.learners.protocol import Problem
+from headwise.learners.scores.differences import Differences
+from headwise.learners.scores.opposed_reading import read_opposed_scores
+from headwise.learners.separation.scales import soft_length
+from headwise.learners.separation.sites import site, values_at
+from headwise.models.folding import with_norm
+from headwise.models.layer import Layer, Matrix
+from headwise.oracle.access import Ask
+from headwise.oracle.domain import Domain
+from headwise.oracle.views import without_gain
+from headwise.probing import measure
+
+SHARE = 0.05  # of the answer: the most that a soft step should add
+SITES = 3  # each one's values give the scale at the next
+ROUGH = 10  # the error in the values, over the noise that they were read with
+REACH = 8  # the longest step, in soft ones
+ROUNDS = 6  # of lengthening the last token
+
+
+class UnderNorm(Differences):
+    def alone(self, q: Array) -> Array:
+        """The oracle gives the direction better than the linear map does."""
+        return unit(self.ask(q[..., None, :].copy())) * lengths(super().alone(q))[..., None]
+
+    def hidden(self, last: Array, answers: Array) -> Array:
+        return answers[..., None, :]
+
+
+def learn_under_norm(problem: Problem, basis: Array) -> Layer:
+    d, findings, after, linear = (
+        problem.dim,
+        problem.findings,
+        problem.structure.norm,
+        problem.structure.linear,
+    )
+    assert after
+    assert linear is not None
+    access = without_gain(problem.access, after)
+    g = UnderNorm(access, findings, linear, np.zeros(d), basis, problem.rng)
+    values, unseen, error = list[Matrix](), np.empty((0, d)), 1.0
+    for _ in range(SITES):
+        share = _share(g, error)
+        found, q, soft = _site(g, share, values, unseen)
+        values, error = values_at(found, soft), ROUGH * found.findings.precision
+        unseen = unit(g.alone(q))[None]
+        if not values or share == SHARE:
+            break
+    length = np.sqrt(soft * norm(q))  # at which the steps are about as long as the last token
+    heads = read_opposed_scores(g, values, length * basis.T, length, problem) if values else []
+    skip = linear - sum(head.v.dense() for head in heads)
+    return with_norm(Layer(tuple(heads), skip, findings.offset), after)
+
+
+def _share(g: UnderNorm, error: float) -> float:
+    """What a soft step may add to the answer, if the values are known to this relative error.
+
+    The scale is then off by error · share / √d, and on long steps that must stay below rounding.
+    """
+    return float(min(2 * np.sqrt(g.findings.precision * np.sqrt(len(g.q)) / error) / REACH, SHARE))
+
+
+def _site(
+    g: UnderNorm, share: float, values: list[Matrix], unseen: Array
+) -> tuple[Differences, Array, float]:
+    """A site where a soft step adds this share of the answer; its last token; and that step.
+
+    `values` are known but for the directions `unseen` of their outputs.
+    """
+    d = len(g.q)
+    q, soft = np.sqrt(d) * unit(g.rng.standard_normal(d)), np.sqrt(d) / REACH
+    for _ in range(ROUNDS):
+        soft = soft_length(_around(g, q, min(soft, norm(q) / REACH), values, unseen))
+        found = _around(g, q, soft, values, unseen)
+        probes = soft * unit(g.rng.standard_normal((4, d)))
+        size = rms(_around(g, q, soft, values, unseen)(probes / 100)) * 100
+        if 0.5 < (excess := size / norm(g.alone(q)) / share) < 2:
+            break
+        q, soft = q * np.sqrt(excess), soft / np.sqrt(excess)
+    noise = measure.noise(found.access, found.q + probes[:, None], g.rng)
+    precision = max(noise / (size or 1), g.findings.precision)
+    findings = replace(found.findings, noise=precision, precision=precision, floor=noise)
+    return replace(found, findings=findings), q, soft
+
+
+def _around(
+    g: UnderNorm, q: Array, soft: float, values: list[Matrix], unseen: Array
+) -> Differences:
+    """A site whose centre stands for q. The centre is short, so that averaging barely moves x."""
+    centre, alone = soft * unit(q), g.alone(q)
+
+    def added(ask: Ask, X: Array) -> Array:
+        steps = X[:, 0] - centre
+        X[:, 0] = q + steps
+        answers = ask(X)
+        both = np.stack(np.broadcast_arrays(answers, alone), axis=2)
+        if values:
+            known = [*(v.after(steps) for v in values), *np.broadcast_arrays(*unseen, answers)[:-1]]
+            rows = unit(np.stack(known, axis=1))
+            gram = rows @ rows.mT + 1e-14 * np.eye(len(known))
+            both = both - rows.mT @ np.linalg.solve(gram, rows @ both)
+        scale = dots(both[..., 1], both[..., 1]) / dots(both[..., 0], both[..., 1])
+        return np.asarray(scale[:, None] * answers - alone)
+
+    found = site(g, q, centre, added)
+    return replace(found, access=found.access.within(Domain(len(q), REACH * soft)))

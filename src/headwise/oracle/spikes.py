@@ -1,0 +1,69 @@
+"""Spikes: last tokens that are huge on a few coordinates, and zero elsewhere.
+
+A pre-norm block gives h + network(norm(h)), where h is the last token plus the attention. Beside
+a spike the attention cannot move norm(h), so the network adds only a constant. Rounding goes by
+coordinate, so the spike's own outputs are lost and the others stay exact.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.linalg import hadamard
+
+from headwise.arrays import Array, floats, unit
+from headwise.models.norms import Norm
+from headwise.oracle.access import Access, Ask
+from headwise.oracle.domain import INSIDE, Domain
+
+WIDEST = 8  # coordinates. Wider spikes lose more outputs, and narrower ones meet outlying weights.
+
+
+def spike_width(dim: int) -> int:
+    return int(2 ** np.floor(np.log2(np.clip(dim / 16, 1, WIDEST))))
+
+
+def spike_signs(x: Array) -> Array:
+    """The nearest spike to each row, with entries of ±1. Normalising a spike does not change it."""
+    x = x - np.median(x, axis=-1, keepdims=True)
+    signs, width = np.zeros(x.shape), spike_width(x.shape[-1])
+    largest = np.argpartition(np.abs(x), -width)[..., -width:]
+    np.put_along_axis(signs, largest, np.copysign(1, np.take_along_axis(x, largest, -1)), -1)
+    return signs
+
+
+def spanning_spikes(dim: int, rng: np.random.Generator) -> Array:
+    """The signs of about `dim` spikes that span every direction evenly, in random order."""
+    width = spike_width(dim)
+    supports = np.resize(rng.permutation(dim), (-(-dim // width), width))
+    signs = np.zeros((len(supports), width, dim))
+    np.put_along_axis(signs, supports[:, None], hadamard(width), axis=2)
+    return rng.permutation(signs.reshape(-1, dim)) * rng.choice([-1, 1], dim)
+
+
+def spiked(access: Access, size: float) -> Access:
+    """The block with its last token replaced by the nearest spike. The lost outputs are zero."""
+
+    def answers(ask: Ask, X: Array) -> Array:
+        X[:, -1] = size * (signs := spike_signs(X[:, -1]))
+        return np.where(signs, 0, floats(ask(X)))
+
+    return access.through(answers)
+
+
+@dataclass(frozen=True)
+class SpikeDomain(Domain):
+    """Normalised sequences that end in a spike, which lies on the surface of their ball."""
+
+    under: Norm = field(kw_only=True)
+
+    @classmethod
+    def of(cls, domain: Domain, norm: Norm) -> "SpikeDomain":
+        radius = np.sqrt(domain.dim) / INSIDE
+        return cls(domain.dim, radius, max_length=domain.max_length, under=norm)
+
+    def as_last(self, q: Array) -> Array:
+        return np.asarray(np.sqrt(self.dim) * unit(self.under.centred(spike_signs(q))))
+
+    def project(self, X: Array) -> Array:
+        X = super().project(X)
+        return np.hstack([X[:, :-1], self.as_last(X[:, -1:])]) if X.ndim == 3 else X

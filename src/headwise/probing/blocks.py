@@ -1,0 +1,127 @@
+"""Whether an oracle is one pre-norm block, and what kind of norm it has."""
+
+import numpy as np
+
+from headwise.arrays import EPSILON, Array, norm, rms
+from headwise.errors import OracleError, RecoveryError
+from headwise.models.norms import Norm
+from headwise.oracle.access import Access
+from headwise.oracle.spikes import SpikeDomain, spike_signs, spiked
+from headwise.oracle.views import norm_undone
+from headwise.probing import measure
+from headwise.probing.findings import Findings
+from headwise.probing.norm_after import ends_in_norm
+from headwise.probing.structure import Structure
+
+SPIKES = 2.0**50, 2.0**30, 2.0**14  # float32 holds the first one's square, and float16 the last
+SIZES = 4.0 ** np.arange(-17, 13)  # of entries, from below the root of any eps in use
+ROWS = 4
+SAME = 0.1  # answers that differ by less than this share are the same, even in bfloat16
+FADING = 8  # in a step of `SIZES`, eps fades 16-fold, and an earlier block's output only 4-fold
+
+POST_NORM = (
+    "The oracle is a post-norm block: its outputs come from a norm, and a feed-forward network "
+    "lies between that and the attention. No input freezes that network. Query the attention with "
+    'its own residual and norm, as part="sublayer" does.'
+)
+LIMITED = (
+    "Recovering a block needs a last token with entries of 16,384 or more, which freeze its "
+    "feed-forward network. So a block that limits its inputs cannot be recovered. Query it without "
+    'the limit, or query its attention and norm alone, as part="sublayer" does.'
+)
+STACK = (
+    "The oracle is not one block: the tokens are changed before they reach a norm, as they are in "
+    "a stack of blocks. Query one block at a time."
+)
+
+
+class Stack(RecoveryError):
+    """The oracle has more than one block."""
+
+
+def find_spike(access: Access, rng: np.random.Generator) -> float:
+    """The size of a spike that passes through the oracle. It raises if there is none."""
+    d = access.dim
+    X = access.domain.sample(ROWS, 2, 1, rng)
+    if (outputs := access.ask(X).shape[1]) != d or d < 4:
+        raise RecoveryError(
+            "A block must give its whole output, as wide as its tokens and at least 4 wide. This "
+            f"oracle has dim={d} and outputs={outputs}."
+        )
+    signs, reason = spike_signs(X[:, -1]), "Its answers to them overflow."
+    for size in SPIKES:
+        X[:, -1] = size * signs
+        if not access.domain.contains(X):
+            reason = f"Here max_norm={access.domain.norm:g}."
+            continue
+        try:
+            answers = access.ask_unchecked(X)
+        except OracleError as error:
+            reason = f"This one raises {error.__cause__!r} on them."
+            continue
+        if not np.isfinite(answers).all():
+            continue
+        if norm(answers * np.abs(signs) - X[:, -1]) < SAME / 4 * norm(X[:, -1]):
+            if _heeds_context(access, X):
+                return size
+        elif norm(answers) > SAME * norm(X[:, -1]):
+            raise RecoveryError(
+                "The oracle is not a pre-norm block: its answer to a large last token is not that "
+                "token, so it has no plain residual connection. `recover` needs none."
+            )
+        else:
+            reason = "This one's answers level off before that, or it has no residual connection."
+    noise = measure.noise(access, X := access.domain.sample(ROWS, 1, 1, rng), rng)
+    if ends_in_norm(access, noise / (rms(access.ask(X)) or 1), rng):
+        raise RecoveryError(POST_NORM)
+    raise RecoveryError(f"{LIMITED} {reason}")
+
+
+def _heeds_context(access: Access, X: Array) -> bool:
+    """A norm whose squares overflow gives zero for any huge token, and so would mislead."""
+    view = spiked(access, np.abs(X[:, -1]).max())
+    huge = np.stack([np.roll(X[:, -1], 1, axis=1), X[:, -1]], axis=1)
+    forth, back = (view.ask_unchecked(huge * [[sign], [1]]) for sign in (1, -1))
+    return bool(X.max() <= SPIKES[-1] or (np.isfinite(forth).all() and (forth != back).any()))
+
+
+def find_structure(access: Access, size: float, rng: np.random.Generator) -> Structure:
+    """The block's norm, from how the effect of one token levels off as that token grows."""
+    view, d = spiked(access, size), access.dim
+    X, sizes = rng.standard_normal((ROWS, 2, d)), SIZES[size / 8 > SIZES]
+
+    def answers(first: Array) -> Array:
+        return view.ask(np.stack([first, X[:, 1]], axis=1))
+
+    *rising, top = (answers(factor * X[:, 0]) for factor in sizes)
+    gaps, rounding = (
+        np.array([rms(x - top) for x in rising]),
+        rms(answers(0.7 * sizes[-1] * X[:, 0]) - top),
+    )
+    if not gaps[0]:
+        raise RecoveryError("The tokens before the last have no effect on the block's output.")
+    if rounding > SAME * gaps[0]:
+        raise RecoveryError(
+            "The oracle is not a pre-norm block: the effect of a token keeps growing with its "
+            "size, so no norm comes before the attention."
+        )
+    tail = gaps[(gaps < 1.5 * SAME * gaps[0]) & (gaps > 10 * max(rounding, EPSILON * rms(top)))]
+    if len(tail) > 1 and tail[-2] < FADING * tail[-1]:
+        raise Stack(STACK)
+    shifted = rms(answers(sizes[-1] * (X[:, 0] + 1)) - top)
+    # Halfway up, a token is normalised to half its final length, and its square is a third of eps.
+    halfway = np.interp(-0.5, -np.minimum.accumulate(gaps) / gaps[0], np.log(sizes[:-1]))
+    kind = "layer" if shifted < SAME * gaps[0] + 3 * rounding else "rms"
+    return Structure(Norm.plain(kind, "before", 3 * np.exp(2 * halfway), d), spike=size)
+
+
+def inside_block(access: Access, before: Norm, size: float) -> Access:
+    """The block on normalised tokens, the last of which is a spike."""
+    view = norm_undone(spiked(access, size), before, largest=size)
+    return view.within(SpikeDomain.of(access.domain, before))
+
+
+def measure_block(access: Access, rng: np.random.Generator) -> Findings:
+    """`access` is from `inside_block`."""
+    X = access.domain.sample(3 * ROWS, 3, 0.5, rng)
+    return measure.beside_last(access, X, rms(access.ask(X) - access.ask(X[:, -1:])), rng)

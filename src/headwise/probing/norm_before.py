@@ -1,0 +1,67 @@
+"""Finding a norm before the attention from single tokens.
+
+The answer to one token x is x @ skip + normalised(x) @ Σv + offset, which is linear but for eps.
+"""
+
+from functools import partial
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from headwise.arrays import Array, lengths, norm, rms
+from headwise.models.norms import Kind, Norm
+from headwise.oracle.access import Access
+
+SIZES = 2.0 ** np.arange(-32, 7, 0.5)  # of entries, around the root of any eps in use
+GUESSES = np.log(SIZES[2::2] ** 2)  # for eps
+EXPLAINED = 0.1  # of what a linear function leaves, the most that the norm may leave
+HUGE = 2.0**40, 2.0**14  # entries beside which the attention is nothing; the second fits float16
+KINDS: tuple[Kind, ...] = ("layer", "rms")
+
+
+def find_norm(access: Access, rng: np.random.Generator) -> Norm | None:
+    """The norm that best explains the answers on a plane of tokens, if one explains most."""
+    plane = rng.standard_normal((2, access.dim)) + np.array([[1], [-0.3]])  # means tell the kind
+    coordinates = SIZES[:, None] * rng.standard_normal((len(SIZES), 2))
+    allowed = [access.domain.contains(x[None]) for x in coordinates @ plane]
+    coordinates = coordinates[allowed]
+    answers = access.ask_unchecked((X := coordinates @ plane)[:, None])
+    if not np.isfinite(answers).all() or not answers.any():
+        return None
+    weights = 1 / (lengths(answers) + rms(answers[SIZES[allowed] <= 1]) / 100)[:, None]
+
+    def residual(*features: Array) -> Array:
+        design = weights * np.hstack([np.ones((len(X), 1)), coordinates, *features])
+        span = np.linalg.qr(design)[0]
+        return np.ravel(weights * answers - span @ (span.T @ (weights * answers)))
+
+    def with_norm(kind: Kind, log_eps: Array) -> Array:
+        squares = np.mean(Norm(kind).centred(X) ** 2, axis=1, keepdims=True)
+        return residual(coordinates / np.sqrt(squares + np.exp(log_eps)))
+
+    fits = {}
+    for kind in KINDS[access.dim < 3 :]:  # a narrower LayerNorm leaves at most one dimension
+        start = min(GUESSES, key=lambda guess: norm(with_norm(kind, guess)))
+        bounds = GUESSES[0] - 1, GUESSES[-1] + 1
+        fits[kind] = least_squares(
+            partial(with_norm, kind), start, "3-point", bounds, ftol=None, xtol=1e-15, gtol=None
+        )
+    kind = min(fits, key=lambda kind: fits[kind].cost)
+    if norm(fits[kind].fun) >= EXPLAINED * norm(residual()):
+        return None
+    return Norm.plain(kind, "before", np.exp(fits[kind].x[0]), access.dim)
+
+
+def read_skip(access: Access, before: Norm) -> Array | None:
+    """The part of the answer that grows with the last token. It is None if that overflows."""
+    d, domain = access.dim, access.domain
+    for size in HUGE:
+        X = domain.shrink(size * np.eye(d))
+        if np.isfinite(access.ask_unchecked(X[:1, None])).all():
+            zero = access.ask(np.zeros((1, 1, d)))
+            far, near = (access.ask_unchecked(x[:, None]) - zero for x in (X, X / 2))
+            # The heads' part cancels, since the two tokens are normalised to one direction.
+            ratio = norm(before.normalised(X[0])) / norm(before.normalised(X[0] / 2))
+            skip = (far - ratio * near) / (X[0, 0] * (1 - ratio / 2))
+            return np.asarray(skip) if np.isfinite(skip).all() else None
+    return None

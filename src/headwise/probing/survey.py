@@ -1,0 +1,97 @@
+"""The probe for any oracle: plain attention first, and then what may surround it."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from headwise.arrays import rms
+from headwise.errors import BudgetExceeded, HeadwiseError, RecoveryError, Setback
+from headwise.oracle.access import Access
+from headwise.oracle.views import norm_undone, without_gain
+from headwise.probing import blocks, measure, norm_after, norm_before, probe
+from headwise.probing.diagnose import NotLinear, NotPlain
+from headwise.probing.findings import COARSEST, Findings
+from headwise.probing.structure import Structure
+
+BLOCK = (
+    "The oracle is a whole pre-norm block, with a feed-forward network beside its attention. "
+    "Use headwise.recover_from_block, or --block, to recover its attention half."
+)
+NEEDS_LARGE = (
+    "The oracle's outputs come from a norm. Undoing that takes very long tokens, which max_norm or "
+    "the oracle's own range rules out. Query it in float32 or float64, without a limit."
+)
+
+
+class Survey(NamedTuple):
+    access: Access  # for the learner. A norm before the attention is undone in it.
+    findings: Findings
+    structure: Structure = Structure()
+
+
+def survey(access: Access, rng: np.random.Generator) -> Survey:
+    try:
+        plain = Survey(*probe(access, rng, rotary=True))
+    except NotLinear:
+        if found := _behind_norm(access, rng) or _under_norm(access, rng):
+            return found
+        _refuse_blocks(access, rng)
+        raise
+    # A residual can hide a faint attention's bend in the noise. Tiny tokens still show a norm.
+    if plain.findings.precision > COARSEST:
+        return _behind_norm(access, rng.spawn(1)[0]) or plain
+    return plain
+
+
+def survey_block(access: Access, rng: np.random.Generator) -> Survey:
+    size = blocks.find_spike(access, rng)
+    with suppress(NotPlain):  # the probe still finds dropout, and rows that affect each other
+        probe(access, rng)
+    structure = blocks.find_structure(access, size, rng)
+    assert structure.norm
+    findings = blocks.measure_block(blocks.inside_block(access, structure.norm, size), rng)
+    return Survey(replace(access, outputs=access.dim), findings, structure)
+
+
+def _behind_norm(access: Access, rng: np.random.Generator) -> Survey | None:
+    if not (before := norm_before.find_norm(access, rng)):
+        return None
+    if (skip := norm_before.read_skip(access, before)) is None:
+        return None
+    try:
+        view, findings = probe(norm_undone(access, before, skip), rng, rotary=True)
+    except NotLinear:
+        return None
+    return Survey(view, findings, Structure(before, skip=skip))
+
+
+def _under_norm(access: Access, rng: np.random.Generator) -> Survey | None:
+    X = access.domain.sample(measure.SAMPLES, 3, 1, rng)
+    answers = access.ask(X)
+    access = replace(access, outputs=answers.shape[1])
+    noise = measure.noise(access, X[:4, -1:], rng) / (rms(answers - answers.mean(axis=0)) or 1)
+    if not norm_after.ends_in_norm(access, noise, rng):
+        return None
+    try:
+        found = norm_after.read_norm(access, noise, rng)
+    except Setback:
+        raise RecoveryError(NEEDS_LARGE) from None
+    if not found:
+        raise RecoveryError(blocks.POST_NORM)
+    after, linear, offset = found
+    findings = measure.beside_last(without_gain(access, after), X, np.sqrt(access.dim), rng)
+    return Survey(
+        access, replace(findings, offset=offset, floor=0), Structure(after, linear=linear)
+    )
+
+
+def _refuse_blocks(access: Access, rng: np.random.Generator) -> None:
+    try:
+        blocks.find_structure(access, blocks.find_spike(access, rng), rng)
+    except (blocks.Stack, BudgetExceeded) as error:
+        raise RecoveryError(str(error)) if isinstance(error, blocks.Stack) else error from None
+    except (HeadwiseError, Setback):
+        return
+    raise RecoveryError(BLOCK) from None
