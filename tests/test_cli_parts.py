@@ -69,3 +69,13 @@ def test_parts_that_cannot_be_had():
     assert "--part sublayer" in run("compare host host --part block", 2).stderr
     read_weights("host").save("out")
     assert "--part, --dtype" in run("recover out --part sublayer", 2).stderr
+
+
+@pytest.mark.parametrize("flag", ["--block", "--part block"])
+def test_a_whole_block_is_recovered_and_compared_with_its_checkpoint(flag):
+    saved("gpt2", "host", hidden_size=32, num_attention_heads=2)
+    data = run_json(f"recover host --layer 1 {flag} --dtype float64 --seed 0 -o out")
+    assert (data["model"]["heads"], data["norm"]["where"]) == (2, "before")
+    assert "feed-forward" in data["caveats"][0]
+    assert "feed-forward" in run("compare out host").stdout
+    assert "--block" in run(f"recover host {flag} --labels", 2).stderr

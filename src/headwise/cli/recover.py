@@ -21,6 +21,7 @@ from headwise.cli.targets import (
     Scalar,
     Target,
     file_of,
+    kind_of,
     open_target,
 )
 from headwise.models.transformer import Transformer
@@ -46,6 +47,9 @@ def recover(
     tol: Annotated[float | None, Option(help="The largest output error to accept.")] = None,
     max_queries: Annotated[int | None, Option(help="A limit on the queries.")] = None,
     batch_size: BatchSize = None,
+    block: Annotated[
+        bool, Option("--block", help="The target is one pre-norm block; find its attention half.")
+    ] = False,
     transformer: Annotated[
         bool, Option("--transformer", help="The target is attention and then a ReLU network.")
     ] = False,
@@ -67,11 +71,17 @@ def recover(
         )
         if labels and (transformer or scalar):
             raise ValueError("--labels goes with neither --transformer nor --scalar")
+        block |= part == "block"
+        if block and (transformer or labels):
+            raise ValueError("--block and --part block go with neither --transformer nor --labels")
+        if block and part is None and kind_of(target) == "pretrained":
+            part = "block"
         if output is not None:
             require_writable(output, file_of(target), *filter(None, [checkpoint]))
         oracle = open_target(target, dim, choice := Choice(layer, part, dtype, positions))
         network = transformer or isinstance(oracle, Transformer)
-        task = "labels" if labels else "transformer" if network else "attention"
+        chosen = {"block": block, "labels": labels, "transformer": network}
+        task = next((name for name, asked in chosen.items() if asked), "attention")
         with (
             executor_for(workers, scheduler) as executor,
             started(
