@@ -37,7 +37,7 @@ def spanning_spikes(dim: int, rng: np.random.Generator) -> Array:
     supports = np.resize(rng.permutation(dim), (-(-dim // width), width))
     signs = np.zeros((len(supports), width, dim))
     np.put_along_axis(signs, supports[:, None], hadamard(width), axis=2)
-    return rng.permutation(signs.reshape(-1, dim)) * rng.choice([-1, 1], dim)
+    return np.asarray(rng.permutation(signs.reshape(-1, dim)) * rng.choice([-1, 1], dim))
 
 
 def spiked(access: Access, size: float) -> Access:

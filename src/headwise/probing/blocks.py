@@ -4,7 +4,7 @@ import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, rms
 from headwise.errors import OracleError, RecoveryError
-from headwise.models.norms import Norm
+from headwise.models.norms import Kind, Norm
 from headwise.oracle.access import Access
 from headwise.oracle.spikes import SpikeDomain, spike_signs, spiked
 from headwise.oracle.views import norm_undone
@@ -111,7 +111,7 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
     shifted = rms(answers(sizes[-1] * (X[:, 0] + 1)) - top)
     # Halfway up, a token is normalised to half its final length, and its square is a third of eps.
     halfway = np.interp(-0.5, -np.minimum.accumulate(gaps) / gaps[0], np.log(sizes[:-1]))
-    kind = "layer" if shifted < SAME * gaps[0] + 3 * rounding else "rms"
+    kind: Kind = "layer" if shifted < SAME * gaps[0] + 3 * rounding else "rms"
     return Structure(Norm.plain(kind, "before", 3 * np.exp(2 * halfway), d), spike=size)
 
 

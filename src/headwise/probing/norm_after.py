@@ -31,7 +31,7 @@ def ends_in_norm(access: Access, noise: float, rng: np.random.Generator) -> bool
     design = np.hstack([answers, answers**2])
     design /= lengths(design.T).clip(min=1e-300)
     misfit = design @ np.linalg.lstsq(design, np.ones(len(X)))[0] - 1
-    return norm(misfit) / np.sqrt(d + 20) < max(3 * noise, ROUND)
+    return bool(norm(misfit) / np.sqrt(d + 20) < max(3 * noise, ROUND))
 
 
 def read_norm(

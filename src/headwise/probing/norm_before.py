@@ -28,7 +28,9 @@ def find_norm(access: Access, rng: np.random.Generator) -> Norm | None:
     answers = access.ask_unchecked((X := coordinates @ plane)[:, None])
     if not np.isfinite(answers).all() or not answers.any():
         return None
-    weights = 1 / (lengths(answers) + rms(answers[SIZES[allowed] <= 1]) / 100)[:, None]
+    weights = (
+        1 / (lengths(answers) + (rms(answers[SIZES[allowed] <= 1]) or rms(answers)) / 100)[:, None]
+    )
 
     def residual(*features: Array) -> Array:
         design = weights * np.hstack([np.ones((len(X), 1)), coordinates, *features])

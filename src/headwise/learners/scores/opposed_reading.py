@@ -42,7 +42,7 @@ def read_opposed_scores(
     widest = ROOM * g.access.domain.radius / lengths(mixer.rows).max()
     pilot = Opposed(mixer, np.arange(len(values)), min(soft / 3, widest))
     strengths = np.sqrt(np.mean(pilot.read(2, last[: 2 * BLOCK]).odd ** 2, axis=(1, 2)))
-    heads = {}
+    heads: dict[int, Head] = {}
     for chosen in (
         classes := classes_of(mixer, strengths + 1e-3 * SPREAD / min(widest, 1e3 * soft))
     ):

@@ -68,7 +68,7 @@ class _Rotation:
         left, sizes, right = svd(core @ table.factors[1] if len(table.factors) == 2 else core)
         rank = len(sizes) if len(table.factors) == 2 else rank_above_noise(core, np.array(noise))
         self.keys, self.queries = span @ left[:, :rank] * sizes[:rank], right[:rank]
-        self.R = np.eye(rank)
+        self.R = np.eye(len(self.queries))
         self._measured: dict[int, tuple[Array, float]] = {}  # keys @ Rˢ, and its noise
 
     def miss(self, shift: int, scores: Array) -> float:
