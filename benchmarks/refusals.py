@@ -138,13 +138,15 @@ VARIANTS = {
     "int8 by token": Variant(INT8, into=lambda x: int8(x, np.abs(x).max(-1, keepdims=True))),
     "int8 by batch": Variant(INT8, into=lambda x: int8(x, np.abs(x).max())),
     "int8, fixed range": Variant(INT8, into=lambda x: int8(x, np.array(6.0))),
-    "rotary": Variant("Rotary", paired=rotary),
+    "rotary, one output": Variant("Rotary", paired=rotary, after=lambda y, *_: y[:, :1]),
     "window of 4": Variant("mask", masked(lambda at, far, head: far < 4)),
     "first 2 and a window": Variant("mask", masked(lambda at, far, head: (at < 2) | (far < 4))),
     "global token, window": Variant("mask", masked(lambda at, far, head: (at < 1) | (far < 2))),
     "dilated": Variant("mask", masked(lambda at, far, head: far % 2 == 0)),
-    "LayerNorm before": Variant("LayerNorm", before=layer_norm),
-    "LayerNorm after": Variant("LayerNorm", after=lambda y, *_: layer_norm(y)),
+    "eps outside the root": Variant(
+        "LayerNorm", before=lambda x: x / (np.sqrt(np.mean(x**2, -1, keepdims=True)) + 1e-3)
+    ),
+    "LayerNorm after, one output": Variant("LayerNorm", after=lambda y, *_: layer_norm(y)[:, :1]),
     "feed-forward": Variant("feed-forward", after=lambda y, A, B: y + gelu(y @ A) @ B),
     "ReLU after": Variant("feed-forward", after=lambda y, *_: np.maximum(y, 0)),
     "sigmoid weights": Variant("sum to one", lambda s, _: (1 + np.tanh(s / 2)) / 2),

@@ -100,7 +100,7 @@ def test_an_exception_keeps_its_traceback(after):
     [
         (lambda X: torch.tanh(target(X)), "not linear"),
         (lambda X: target(X).numpy() + 1e-6 * np.sin(X[:, -1, 0]), "not linear"),
-        (lambda X: target(torch.layer_norm(torch.tensor(X), [4]).numpy()), "LayerNorm"),
+        (lambda X: target(X / (X.std(axis=2, keepdims=True) + 1e-3)), "LayerNorm"),
         (lambda X: target(X + np.arange(X.shape[1])[:, None]), "Additive position"),
         (lambda X: X.sum(axis=(1, 2)), "sum to one"),
         (lambda X: target(X[:, :1]), "another position"),
@@ -108,7 +108,7 @@ def test_an_exception_keeps_its_traceback(after):
     ],
 )
 def test_functions_that_the_probe_knows_from_attention(function, message):
-    refused(function, RecoveryError, message)
+    refused(function, RecoveryError, message, within=600)
 
 
 @pytest.mark.parametrize(

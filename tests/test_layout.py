@@ -13,9 +13,9 @@ LEAVES = {"arguments", "arrays", "errors", "extras", "precision", "progress", "t
 # What each folder may import beside the leaves. It names only earlier ones, so there is no cycle.
 ALLOWED = {
     "models": set(),
-    "oracle": set(),
+    "oracle": {"models"},
     "adapters": {"models"},
-    "probing": {"oracle"},
+    "probing": {"models", "oracle"},
     "least_squares": {"models", "oracle", "probing"},
     "learners": {"models", "oracle", "probing", "least_squares"},
     "checking": {"models", "oracle", "probing", "least_squares"},

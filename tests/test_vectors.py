@@ -93,30 +93,15 @@ def test_a_residual_connection_is_the_skip():
     assert distance(bare, inner) < 1e-12
 
 
-def normed(x):
-    return torch.layer_norm(x, [8])
-
-
-def rotary(_, x):
-    angles = torch.arange(x.shape[1])[:, None] * torch.tensor([1, 0.3, 0.1, 0.03]).double()
-    turned = torch.view_as_complex(x.reshape(*x.shape[:2], 4, 2)) * torch.exp(1j * angles)
-    turned = torch.view_as_real(turned).flatten(2)
-    return torch.nn.functional.scaled_dot_product_attention(turned / 2, turned, x)
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
     ("run", "reason"),
     [
-        (lambda attend, x: attend(normed(x)), "LayerNorm"),
-        (lambda attend, x: x + attend(normed(x)), "LayerNorm"),
-        (lambda attend, x: normed(x + attend(x)), "LayerNorm"),
         (lambda attend, x: attend(x) + attend(x).relu(), "feed-forward"),
         (lambda attend, x: torch.nn.functional.gelu(attend(x)), "feed-forward"),
         (lambda attend, x: attend(x + torch.arange(x.shape[1]).sin()[:, None]), "Additive"),
-        (lambda attend, x: rotary(attend, x.double()).to(x.dtype), "Rotary"),
     ],
 )
 def test_layers_outside_the_model_get_their_reason(run, reason, dtype):
     with pytest.raises(RecoveryError, match=reason):
-        recover(from_torch(Block(run), dtype=dtype), rng=0, max_queries=300)
+        recover(from_torch(Block(run), dtype=dtype), rng=0, max_queries=600)

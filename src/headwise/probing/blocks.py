@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, norm, rms
+from headwise.arrays import EPSILON, Array, lengths, norm, rms
 from headwise.errors import OracleError, RecoveryError
 from headwise.models.norms import Kind, Norm
 from headwise.oracle.access import Access
@@ -15,7 +15,8 @@ from headwise.probing.structure import Structure
 
 SPIKES = 2.0**50, 2.0**30, 2.0**14  # float32 holds the first one's square, and float16 the last
 SIZES = 4.0 ** np.arange(-17, 13)  # of entries, from below the root of any eps in use
-ROWS = 4
+ROWS = 5
+TURN = 0.02  # an angle over which even a sharp head is nearly linear
 SAME = 0.1  # answers that differ by less than this share are the same, even in bfloat16
 FADING = 8  # in a step of `SIZES`, eps fades 16-fold, and an earlier block's output only 4-fold
 
@@ -104,6 +105,14 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
         raise RecoveryError(
             "The oracle is not a pre-norm block: the effect of a token keeps growing with its "
             "size, so no norm comes before the attention."
+        )
+    # Clipping and tanh also level off, but then follow a token's direction only in jumps.
+    turn = TURN * rng.standard_normal((ROWS, d))
+    forth, back = (answers(sizes[-1] * (X[:, 0] + x)) - top for x in (turn, -turn))
+    if np.median(2 * lengths(forth + back) - lengths(forth - back)) >= 4 * rounding:
+        raise RecoveryError(
+            "The oracle is not a pre-norm block: the effect of a token levels off as it grows, but "
+            "then no longer follows its direction smoothly, as it does under a norm."
         )
     tail = gaps[(gaps < 1.5 * SAME * gaps[0]) & (gaps > 10 * max(rounding, EPSILON * rms(top)))]
     if len(tail) > 1 and tail[-2] < FADING * tail[-1]:

@@ -113,8 +113,15 @@ _CLIPPING = (
 )
 _NORMALISED = (
     "Answers to one token level off smoothly as it grows. A LayerNorm before or after the "
-    "attention, or a smooth cap such as tanh, is the likely cause. Query the attention alone."
+    "attention, or a smooth cap such as tanh, is the likely cause. A norm is recovered only if its "
+    "eps is positive and under the root, and one after the attention only from the whole output."
 )
+_ACTIVATION = (
+    "The bend grows with the token, and copies of the token change nothing. A feed-forward "
+    "block, a gate or an activation is the likely cause. Query the attention with its norm alone, "
+    "or give one pre-norm block to recover_from_block."
+)
+OF_ONE_TOKEN = None, _CLIPPING, _NORMALISED, _ACTIVATION  # which a norm or a block may be behind
 
 
 def bounded_scores(subject: Subject) -> str | None:
@@ -168,10 +175,7 @@ def _activation(subject: Subject, bend: float) -> str | None:
     least = subject.far * max(bend / APART, 3 * subject.noise)
     if not np.inf > far > max(least, near / np.sqrt(SMALL)):
         return None
-    return (
-        "The bend grows with the token, and copies of the token change nothing. A feed-forward "
-        "block, a gate or an activation is the likely cause. Query the attention alone."
-    )
+    return _ACTIVATION
 
 
 def _unnormalised(subject: Subject) -> str | None:

@@ -32,7 +32,7 @@ class NotPlain(RecoveryError):
 
 
 class NotLinear(NotPlain):
-    """Its answers to single tokens are not linear."""
+    """Its answers to single tokens are not linear, as under a norm."""
 
 
 def require_range(answers: Array) -> None:
@@ -70,7 +70,7 @@ def rows_mix(subject: Subject, share: float) -> OracleError:
 
 def not_linear(subject: Subject, bend: float) -> RecoveryError:
     cause = _first(subject, causes.shared_range, partial(causes.of_bend, bend=bend))
-    return NotLinear(
+    return (NotLinear if cause in causes.OF_ONE_TOKEN else NotPlain)(
         "This is not an attention layer alone: its answer to one token is not linear in that "
         f"token (off by {relative(bend, subject.size):.1e}, far above its noise). "
         f"{cause or UNKNOWN}"

@@ -14,7 +14,7 @@ from headwise.oracle.access import Access
 
 HUGE = 2.0**48  # tokens beside which the offset and eps are nothing. Float32 holds its square.
 SIZES = 2.0 ** np.arange(-40, 40, 2)
-ROUND = 1e-4  # outputs this near an ellipsoid are on it, since eps moves them a little
+ROUND = 1e-4, 5e-3  # how far eps, and how far bfloat16, may move outputs off an ellipsoid
 SHORTFALL = 1e-2  # of an output's square from the sphere's, at which eps is read
 
 
@@ -31,7 +31,7 @@ def ends_in_norm(access: Access, noise: float, rng: np.random.Generator) -> bool
     design = np.hstack([answers, answers**2])
     design /= lengths(design.T).clip(min=1e-300)
     misfit = design @ np.linalg.lstsq(design, np.ones(len(X)))[0] - 1
-    return bool(norm(misfit) / np.sqrt(d + 20) < max(3 * noise, ROUND))
+    return bool(norm(misfit) / np.sqrt(d + 20) < np.clip(noise, *ROUND))
 
 
 def read_norm(

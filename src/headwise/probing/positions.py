@@ -38,8 +38,8 @@ def relative(subject: Subject, X: Array, order: float) -> str | None:
     if _rotates(subject, X, order):
         return (
             "Order matters only through the tokens' scores, and every distance counts. Rotary or "
-            "other relative positions are the likely cause. For rotary ones, from_pretrained takes "
-            'positions="zero".'
+            "other relative positions are the likely cause. Rotary ones are recovered from vector "
+            'outputs. For a scalar output, from_pretrained takes positions="zero".'
         )
     return _mask(subject, X, order) or _bias(subject, X, order)
 

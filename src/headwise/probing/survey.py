@@ -20,7 +20,7 @@ BLOCK = (
     "Use headwise.recover_from_block, or --block, to recover its attention half."
 )
 NEEDS_LARGE = (
-    "The oracle's outputs come from a norm. Undoing that takes very long tokens, which max_norm or "
+    "The oracle's outputs come from a LayerNorm or an RMSNorm. Undoing that takes very long tokens, which max_norm or "
     "the oracle's own range rules out. Query it in float32 or float64, without a limit."
 )
 
@@ -34,10 +34,13 @@ class Survey(NamedTuple):
 def survey(access: Access, rng: np.random.Generator) -> Survey:
     try:
         plain = Survey(*probe(access, rng, rotary=True))
-    except NotLinear:
-        if found := _behind_norm(access, rng) or _under_norm(access, rng):
-            return found
-        _refuse_blocks(access, rng)
+    except NotLinear as bend:
+        try:
+            if found := _behind_norm(access, rng) or _under_norm(access, rng):
+                return found
+            _refuse_blocks(access, rng)
+        except BudgetExceeded as error:
+            raise BudgetExceeded(f"{error} It was looking for a norm.\n{bend}") from None
         raise
     # A residual can hide a faint attention's bend in the noise. Tiny tokens still show a norm.
     if plain.findings.precision > COARSEST:
@@ -90,8 +93,10 @@ def _under_norm(access: Access, rng: np.random.Generator) -> Survey | None:
 def _refuse_blocks(access: Access, rng: np.random.Generator) -> None:
     try:
         blocks.find_structure(access, blocks.find_spike(access, rng), rng)
-    except (blocks.Stack, BudgetExceeded) as error:
-        raise RecoveryError(str(error)) if isinstance(error, blocks.Stack) else error from None
+    except blocks.Stack:
+        raise RecoveryError(blocks.STACK) from None
+    except BudgetExceeded:
+        raise
     except (HeadwiseError, Setback):
         return
     raise RecoveryError(BLOCK) from None

@@ -4,12 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from headwise.arrays import Array, lengths, norm, orthonormal
+from headwise.arrays import Array, lengths, orthonormal
 from headwise.errors import LateSetback
 from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import budget
-from headwise.learners.scores.mixtures import OVERLAP, SIZES, SPREAD, Mixer, find_mixer
+from headwise.learners.scores.mixtures import (
+    LOSS,
+    OVERLAP,
+    PILOT,
+    RANGE,
+    SIZES,
+    SPREAD,
+    Mixer,
+    find_mixer,
+)
 from headwise.learners.scores.opposed import Opposed
 from headwise.learners.scores.reading import classes_of
 from headwise.learners.scores.rotations import read_rotations
@@ -18,6 +27,7 @@ from headwise.models.layer import Head, Matrix
 
 NEGATED = BLOCK // 2  # last tokens that are also sent negated, which shows the query bias
 ROOM = 0.7  # of the domain's radius, for a step
+FAINTEST = 1e3  # the longest step, in soft ones
 FEWEST_ROWS = 64  # since rotations are found from rows to spare
 
 
@@ -33,23 +43,33 @@ def read_opposed_scores(
     more = max(0, min(FEWEST_ROWS, 3 * d) // d - 1, int(2 * max(v.width for v in values) > d))
     basis = np.vstack([g.basis, *(orthonormal(d, d, g.rng) for _ in range(more))])
     most = max(1, g.access.domain.length(2 * len(basis)) // 2) if g.findings.rotary else len(basis)
-    # The last token's own value is rounded too, and faint heads get smaller scores than they need.
-    step = min(SPREAD * soft, g.access.domain.radius / 2)
-    louder = max(1, 3 * norm(last[0]) / step) * SPREAD * soft / step
-    if not (mixer := find_mixer(g, values, basis, basis.T, min(most, SIZES[0]), louder)):
-        raise LateSetback(OVERLAP)
     last = np.vstack([-last[:NEGATED], last])
-    widest = ROOM * g.access.domain.radius / lengths(mixer.rows).max()
-    pilot = Opposed(mixer, np.arange(len(values)), min(soft / 3, widest))
-    strengths = np.sqrt(np.mean(pilot.read(2, last[: 2 * BLOCK]).odd ** 2, axis=(1, 2)))
+
+    def reader_for(louder: float) -> Opposed:
+        if not (mixer := find_mixer(g, values, basis, basis.T, min(most, SIZES[0]), louder)):
+            raise LateSetback(OVERLAP)
+        return _sized(mixer, np.arange(len(values)), SPREAD * soft / 2, soft)
+
+    # The mixer foresees only the steps' own rounding, so a pilot measures how much more there is.
+    pilot = _Table(reader := reader_for(1), last, PILOT)
+    strong = pilot.signal >= pilot.signal.max() / RANGE
+    gained = max(1, min(SPREAD / (pilot.signal.max() or 1), _widest(reader.mixer)) / reader.size)
+    ratio = np.max(pilot.noise[strong] / pilot.signal[strong].clip(min=1e-300)) / gained
+    mixer = reader_for(float(np.clip(ratio / LOSS / reader.mixer.noise, 1, 1e3))).mixer
     heads: dict[int, Head] = {}
-    for chosen in (
-        classes := classes_of(mixer, strengths + 1e-3 * SPREAD / min(widest, 1e3 * soft))
-    ):
-        size = min(SPREAD / (strengths[chosen].max() or 1e-100), widest, 1e3 * soft)
-        found = _class(Opposed(mixer, chosen, size), last, budget(d) // len(classes), problem)
+    for chosen in (classes := classes_of(mixer, np.maximum(pilot.signal, pilot.noise) + 1e-100)):
+        size = SPREAD / max(pilot.signal[chosen].max(), 1e-100)
+        found = _class(_sized(mixer, chosen, size, soft), last, budget(d) // len(classes), problem)
         heads |= dict(zip(chosen, found, strict=True))
     return [heads[h] for h in range(len(values))]
+
+
+def _widest(mixer: Mixer) -> float:
+    return float(ROOM * mixer.g.access.domain.radius / lengths(mixer.rows).max())
+
+
+def _sized(mixer: Mixer, heads: Array, size: float, soft: float) -> Opposed:
+    return Opposed(mixer, heads, min(size, _widest(mixer), FAINTEST * soft))
 
 
 def _class(reader: Opposed, last: Array, queries: int, problem: Problem) -> list[Head]:
@@ -84,9 +104,9 @@ def _plain(scores: Matrix, to_tokens: Array, to_last: Array, v: Matrix) -> Head:
 class _Table:
     """Each head's scores, with a row for each u and a column for each last token."""
 
-    def __init__(self, reader: Opposed, last: Array) -> None:
+    def __init__(self, reader: Opposed, last: Array, most: float = np.inf) -> None:
         self.reader, self._last, self.columns = reader, last, len(last)
-        groups = len(reader.mixer.rows)
+        groups = int(min(len(reader.mixer.rows), most))
         self.first, even = reader.read(groups, last[:BLOCK])
         # Scores are linear in the step, so a shorter one differs only by the noise.
         again = replace(reader, size=0.9 * reader.size).read(min(groups, 8), last[:BLOCK]).odd

@@ -20,6 +20,7 @@ from headwise.arrays import Array, lengths, norm
 from headwise.learners.scores.differences import Differences
 
 COPIES = 2  # of q. With one, a head could not be told from its negative beside a uniform head.
+FINEST = 1e-9  # a closer fit takes very many steps, and further heads would only speed it up
 WIDEST = 96  # outputs that the search keeps: the principal ones
 
 
@@ -49,6 +50,7 @@ class Slice:
         floor = max(norm(g.q), norm(g.alone(g.q)) / gain)
         weights = 1 / np.hypot(sizes, floor)
         noise = g.findings.expected_noise(np.hypot(lengths(answers), gain * floor))
+        noise = np.maximum(noise, FINEST * lengths(answers))
         if g.shifted:
             steps = np.column_stack([steps, np.full(len(steps), np.median(sizes) / 2)])
         misfit = norm(weights * noise)
