@@ -1,0 +1,174 @@
+"""The attention half of a whole block, and the blocks that must be refused."""
+
+import numpy as np
+import pytest
+import torch
+from test_norms import (
+    QUICK,
+    Knows,
+    Sublayer,
+    assert_resumes,
+    gap,
+    oracle_of,
+    randomised,
+    spoiled,
+    tokens,
+)
+from torch import nn
+
+from headwise import RecoveryError, from_torch, load, recover, recover_from_block, verify
+
+D = 32
+
+
+def encoder_layer(norm_first=True, seed=0):
+    layer = nn.TransformerEncoderLayer(D, 2, 64, 0, batch_first=True, norm_first=norm_first)
+    return randomised(layer, seed)
+
+
+def network():
+    return randomised(nn.Sequential(nn.LayerNorm(D), nn.Linear(D, 64), nn.GELU(), nn.Linear(64, D)))
+
+
+class Block(nn.Module):
+    def __init__(self, first, parallel=False):
+        super().__init__()
+        self.first, self.network, self.parallel = first, network(), parallel
+
+    def forward(self, x):
+        h = self.first(x)
+        return h + self.network(x if self.parallel else h)
+
+
+class NanoHalf(nn.Module):
+    """Causal attention written by hand, as in nanoGPT."""
+
+    def __init__(self):
+        super().__init__()
+        self.ln, self.qkv, self.out = nn.LayerNorm(D), nn.Linear(D, 3 * D), nn.Linear(D, D)
+        randomised(self)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.ln(x)).unflatten(2, (3, 4, 8)).permute(2, 0, 3, 1, 4)
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+        weights = (q @ k.mT / 8**0.5).masked_fill(future, -torch.inf).softmax(-1)
+        return x + self.out((weights @ v).transpose(1, 2).flatten(2))
+
+
+def assert_is_half(model, half, tol):
+    """What the model adds to the last token is what `half` adds, up to one constant."""
+    X = np.vstack([tokens(D, size) for size in (1e-3, 1, 100)])
+    found, expected = model(X) - X[:, -1], oracle_of(half, torch.float64)(X) - X[:, -1]
+    assert gap(found - found.mean(axis=0), expected - expected.mean(axis=0)) < tol
+
+
+@pytest.fixture(scope="module")
+def recovered():
+    return recover_from_block(oracle_of(Block(Sublayer(d=D))), D, **QUICK)
+
+
+def test_an_encoder_layer():
+    layer, half = encoder_layer(), Sublayer(d=D)
+    half.norm, half.attention = layer.norm1, layer.self_attn
+    model = recover_from_block(from_torch(layer), **QUICK).model
+    assert (model.heads, model.norm.kind) == (2, "layer")
+    assert model.norm.eps == pytest.approx(1e-5, rel=1e-3)
+    assert_is_half(model, half, 1e-3)
+
+
+def test_a_causal_block_written_by_hand():
+    model = recover_from_block(oracle_of(Block(half := NanoHalf())), D, **QUICK).model
+    assert model.heads == 4
+    assert_is_half(model, half, 1e-3)
+
+
+@pytest.mark.parametrize(("kind", "eps"), [("layer", 1e-12), ("rms", 1e-6)])
+def test_a_parallel_block(kind, eps):
+    half = Sublayer(kind, eps=eps, d=D)
+    model = recover_from_block(oracle_of(Block(half, parallel=True)), D, **QUICK).model
+    assert (model.heads, model.norm.kind) == (2, kind)
+    assert model.norm.eps == pytest.approx(eps, rel=1e-3, abs=0)
+    assert_is_half(model, half, 1e-3)
+
+
+def test_half_precision():
+    half = Sublayer(d=D)
+    model = recover_from_block(oracle_of(Block(half), torch.float16), D, **QUICK).model
+    assert model.heads == 2
+    assert_is_half(model, half, 5e-2)
+
+
+def test_the_caveats_are_printed_and_saved(recovered, tmp_path):
+    recovered.model.save(path := tmp_path / "half.safetensors")
+    for text in repr(recovered), recovered._repr_html_(), repr(load(path)):
+        assert "feed-forward network and the constant offset were not recovered" in text
+    assert "The check covered" in repr(recovered)
+    assert_is_half(load(path), Sublayer(d=D), 1e-3)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_recover_points_to_recover_from_block(parallel):
+    with pytest.raises(RecoveryError, match="recover_from_block"):
+        recover(oracle_of(Block(Sublayer(d=D), parallel)), D, **QUICK)
+
+
+def test_a_post_norm_block_is_refused():
+    with pytest.raises(RecoveryError, match="post-norm block"):
+        recover(oracle_of(encoder_layer(norm_first=False)), D, **QUICK)
+
+
+@pytest.mark.parametrize("function", [recover, recover_from_block])
+def test_a_stack_is_refused(function):
+    with pytest.raises(RecoveryError, match="stack of blocks"):
+        function(oracle_of(nn.Sequential(encoder_layer(), encoder_layer(seed=1))), D, **QUICK)
+
+
+def limited(limit):
+    """An oracle for a block, and the keywords that go with it."""
+    whole = oracle_of(encoder_layer())
+
+    def raising(X):
+        if np.abs(X).max() > 1000:
+            raise ValueError("too large")
+        return whole(X)
+
+    return {
+        "clamps": (lambda X: whole(X.clip(-100, 100)), {}),
+        "raises": (raising, {}),
+        "max_norm": (whole, {"max_norm": 100}),
+    }[limit]
+
+
+@pytest.mark.parametrize("limit", ["clamps", "raises", "max_norm"])
+def test_a_block_that_limits_its_inputs_is_refused(limit):
+    oracle, options = limited(limit)
+    with pytest.raises(RecoveryError, match="limits its inputs"):
+        recover_from_block(oracle, D, **options, **QUICK)
+
+
+def test_verify(recovered):
+    half = Sublayer(d=D)
+    assert verify(recovered.model, oracle_of(Block(half)), rng=1, check_length=32).verified
+    for fault in "W", "gain", "eps":
+        with pytest.raises(RecoveryError):
+            verify(recovered.model, oracle_of(Block(spoiled(half, fault))), **QUICK)
+
+
+def test_verify_does_not_take_a_half_for_more_than_it_is(recovered):
+    half = Sublayer(d=D)
+    with pytest.raises(RecoveryError, match="whole pre-norm block"):
+        verify(half.truth(), oracle_of(Block(half)), **QUICK)
+    with pytest.raises(RecoveryError, match="stack of blocks"):
+        verify(recovered.model, oracle_of(nn.Sequential(Block(half), encoder_layer())), **QUICK)
+
+
+def test_a_learner_of_ones_own_is_checked():
+    oracle = oracle_of(Block(half := Sublayer(d=D)))
+    result = recover_from_block(oracle, D, method=Knows(half.truth()), **QUICK)
+    assert "were not recovered" in repr(result)
+    with pytest.raises(RecoveryError):
+        recover_from_block(oracle, D, method=Knows(spoiled(half, "W").truth()), **QUICK)
+
+
+def test_a_checkpoint_resumes(tmp_path):
+    assert_resumes(recover_from_block, oracle_of(Block(Sublayer(d=D))), D, tmp_path / "answers")

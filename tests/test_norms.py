@@ -1,0 +1,204 @@
+"""Recovery and verification of attention with a norm, against torch's own modules."""
+
+from contextlib import suppress
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from headwise import Attention, BudgetExceeded, Norm, RecoveryError, recover, verify
+
+KINDS = {"layer": nn.LayerNorm, "rms": nn.RMSNorm}
+QUICK = {"rng": 0, "check_length": 32}
+
+
+def randomised(module, seed=0):
+    """With weights of ordinary size, gains that are not one, and biases that are not zero."""
+    torch.manual_seed(seed)
+    for part in module.modules():
+        for name, x in part.named_parameters(recurse=False):
+            if isinstance(part, tuple(KINDS.values())) and name == "weight":
+                nn.init.uniform_(x, 0.6, 1.4)
+            else:
+                nn.init.normal_(x, std=x.shape[1] ** -0.5 if x.ndim == 2 else 0.2)
+    return module.eval()
+
+
+class Sublayer(nn.Module):
+    def __init__(self, kind="layer", where="before", eps=1e-5, residual=True, d=24, heads=2):
+        super().__init__()
+        self.kind, self.where, self.residual = kind, where, residual
+        self.norm = KINDS[kind](d, eps=eps)
+        self.attention = nn.MultiheadAttention(d, heads, batch_first=True)
+        randomised(self)
+
+    def forward(self, x):
+        y = self.norm(x) if self.where == "before" else x
+        y = self.attention(y, y, y, need_weights=False)[0] + self.residual * x
+        return y if self.where == "before" else self.norm(y)
+
+    def truth(self):
+        def array(x):
+            return None if x is None else x.detach().double().numpy()
+
+        inner, norm = self.attention, self.norm
+        biases = np.split(array(inner.in_proj_bias), 3)
+        gain, bias = array(norm.weight), array(getattr(norm, "bias", None))
+        return Attention.from_qkv(
+            *np.split(array(inner.in_proj_weight), 3),
+            array(inner.out_proj.weight),
+            inner.num_heads,
+            **dict(zip(["q_bias", "k_bias", "v_bias"], biases, strict=True)),
+            o_bias=array(inner.out_proj.bias),
+            norm=Norm(self.kind, self.where, norm.eps, gain, bias),
+            residual=self.residual,
+        )
+
+
+def oracle_of(module, dtype=torch.float32):
+    module = deepcopy(module).to(dtype)
+
+    @torch.no_grad()
+    def oracle(X):
+        return module(torch.tensor(X).to(dtype))[:, -1].double().numpy()
+
+    return oracle
+
+
+def tokens(d, size=1.0, length=6):
+    return size * np.random.default_rng(5).normal(0.3, 1, (20, length, d))
+
+
+def gap(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def assert_same_function(model, module, tol):
+    exact = oracle_of(module, torch.float64)
+    for size in 1e-7, 1e-3, 1, 30, 1e4:
+        X = tokens(model.dim, size)
+        assert gap(model(X), exact(X)) < tol, size
+
+
+@pytest.mark.parametrize(
+    ("kind", "eps", "residual"),
+    [("layer", 1e-5, True), ("layer", 1e-12, False), ("rms", 1e-6, False), ("rms", 1e-2, True)],
+)
+def test_a_norm_before(kind, eps, residual):
+    module = Sublayer(kind, eps=eps, residual=residual)
+    result = recover(oracle_of(module), 24, **QUICK)
+    model = result.model
+    assert (model.heads, model.norm.kind, model.norm.where) == (2, kind, "before")
+    assert model.norm.eps == pytest.approx(eps, rel=1e-3, abs=0)
+    np.testing.assert_allclose(model.skip, residual * np.eye(24), atol=1e-5)
+    assert_same_function(model, module, 1e-3)
+    assert f"{KINDS[kind].__name__} before the attention" in repr(result)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_norm_before_a_scalar_output(kind):
+    module = Sublayer(kind, d=6)
+    whole, readout = oracle_of(module, torch.float64), np.linspace(-1, 2, 6)
+    model = recover(lambda X: whole(X) @ readout, 6, **QUICK).model
+    assert (model.heads, model.norm.kind) == (2, kind)
+    for size in 1e-3, 1, 100:
+        assert gap(model(X := tokens(6, size)), whole(X) @ readout) < 1e-6
+
+
+def test_a_norm_before_within_a_limit():
+    whole, longest = oracle_of(module := Sublayer()), []
+
+    def oracle(X):
+        longest.append(np.linalg.norm(X, axis=2).max())
+        return whole(X)
+
+    model = recover(oracle, 24, max_norm=5, **QUICK).model
+    assert max(longest) <= 5
+    assert_same_function(model, module, 1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("dtype", "tol"), [(torch.float64, 1e-6), (torch.float32, 1e-2)])
+@pytest.mark.parametrize("negative", [False, True])
+def test_a_norm_after(kind, dtype, tol, negative):
+    module = Sublayer(kind, "after", d=32)
+    module.norm.weight.data[::3] *= -1 if negative else 1
+    model = recover(oracle_of(module, dtype), 32, **QUICK).model
+    assert (model.heads, model.norm.kind, model.norm.where) == (2, kind, "after")
+    assert_same_function(model, module, tol)
+    if kind == "layer":
+        np.testing.assert_allclose(model.norm.bias, module.norm.bias.detach(), atol=tol)
+
+
+def test_a_norm_after_within_a_limit_is_refused():
+    with pytest.raises(RecoveryError, match="max_norm"):
+        recover(oracle_of(Sublayer(where="after")), 24, max_norm=10, **QUICK)
+
+
+def spoiled(module, fault):
+    module = deepcopy(module)
+    if fault == "W":
+        module.attention.in_proj_weight.data[:4] *= 1.5
+    elif fault == "gain":
+        module.norm.weight.data[3] *= 1.5
+    else:
+        module.norm.eps *= 3 if module.where == "before" else 1000
+    return module
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("where", "eps"), [("before", 1e-12), ("before", 1e-5), ("after", 1e-4)])
+def test_verify(kind, where, eps):
+    oracle = oracle_of(module := Sublayer(kind, where, eps))
+    assert verify(module.truth(), oracle, **QUICK).error < 1e-4
+    for fault in "W", "gain", "eps":
+        with pytest.raises(RecoveryError) as caught:
+            verify(spoiled(module, fault).truth(), oracle, **QUICK)
+        assert not caught.value.partial.verified
+
+
+@pytest.mark.parametrize("other", [{"kind": "rms"}, {"where": "after"}, {"residual": False}])
+def test_verify_rejects_another_structure(other):
+    for one, two in (Sublayer(), Sublayer(**other)), (Sublayer(**other), Sublayer()):
+        with pytest.raises(RecoveryError):
+            verify(one.truth(), oracle_of(two), **QUICK)
+
+
+class Knows:
+    def __init__(self, model):
+        self.model = model
+
+    def learn(self, problem):
+        return self.model
+
+
+@pytest.mark.parametrize("where", ["before", "after"])
+def test_a_learner_of_ones_own_is_checked(where):
+    oracle = oracle_of(module := Sublayer(where=where))
+    assert_same_function(
+        recover(oracle, 24, method=Knows(module.truth()), **QUICK).model, module, 1e-6
+    )
+    with pytest.raises(RecoveryError):
+        recover(oracle, 24, method=Knows(spoiled(module, "W").truth()), **QUICK)
+
+
+def assert_resumes(function, oracle, dim, path):
+    asked = []
+
+    def counted(X):
+        asked.append(len(X))
+        return oracle(X)
+
+    whole = function(oracle, dim, **QUICK)
+    with suppress(BudgetExceeded):
+        function(oracle, dim, checkpoint=path, max_queries=whole.queries * 3 // 4, **QUICK)
+    resumed = function(counted, dim, checkpoint=path, **QUICK)
+    assert 0 < sum(asked) < 0.7 * whole.queries
+    np.testing.assert_array_equal(resumed.model.W, whole.model.W)
+
+
+@pytest.mark.parametrize("where", ["before", "after"])
+def test_a_checkpoint_resumes(where, tmp_path):
+    assert_resumes(recover, oracle_of(Sublayer(where=where)), 24, tmp_path / "answers")
