@@ -15,25 +15,28 @@ from headwise.models.norms import Norm
 from headwise.oracle.access import Access, Ask
 from headwise.oracle.domain import INSIDE, Domain
 
-WIDEST = 8  # coordinates. Wider spikes lose more outputs, and narrower ones meet outlying weights.
+NARROW, WIDE = (16, 8), (8, 64)  # a spike takes one coordinate in so many, and at most so many
 
 
-def spike_width(dim: int) -> int:
-    return int(2 ** np.floor(np.log2(np.clip(dim / 16, 1, WIDEST))))
+def spike_width(dim: int, wide: bool) -> int:
+    one_in, most = WIDE if wide else NARROW
+    return int(2 ** np.floor(np.log2(np.clip(dim / one_in, 1, most))))
 
 
 def spike_signs(x: Array) -> Array:
-    """The nearest spike to each row, with entries of ±1. Normalising a spike does not change it."""
+    """A spike near each row, with entries of ±1. Normalising a spike does not change this."""
     x = x - np.median(x, axis=-1, keepdims=True)
-    signs, width = np.zeros(x.shape), spike_width(x.shape[-1])
-    largest = np.argpartition(np.abs(x), -width)[..., -width:]
-    np.put_along_axis(signs, largest, np.copysign(1, np.take_along_axis(x, largest, -1)), -1)
-    return signs
+    sizes, widest = np.abs(x), spike_width(x.shape[-1], wide=True)
+    least = np.partition(sizes, -widest)[..., -widest, None]
+    return np.asarray(np.sign(x) * (sizes >= np.maximum(least, sizes.max(-1, keepdims=True) / 2)))
 
 
-def spanning_spikes(dim: int, rng: np.random.Generator) -> Array:
-    """The signs of about `dim` spikes that span every direction evenly, in random order."""
-    width = spike_width(dim)
+def spanning_spikes(dim: int, wide: bool, rng: np.random.Generator) -> Array:
+    """The signs of about `dim` spikes that span every direction evenly, in random order.
+
+    Wide ones lose more outputs, but dilute a coordinate that has outlying weights.
+    """
+    width = spike_width(dim, wide)
     supports = np.resize(rng.permutation(dim), (-(-dim // width), width))
     signs = np.zeros((len(supports), width, dim))
     np.put_along_axis(signs, supports[:, None], hadamard(width), axis=2)

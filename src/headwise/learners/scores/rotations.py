@@ -73,7 +73,9 @@ class _Rotation:
 
     def miss(self, shift: int, scores: Array) -> float:
         rows, columns = scores.shape
-        turned = self.keys[:rows] @ np.linalg.matrix_power(self.R, shift)
+        values, vectors = np.linalg.eig(self.R)
+        power = (vectors * np.exp(1j * shift * np.angle(values))) @ np.linalg.inv(vectors)
+        turned = self.keys[:rows] @ power.real
         return norm(scores - turned @ self.queries[:, :columns]) / (norm(scores) or 1)
 
     def add(self, shift: int, scores: Array) -> None:

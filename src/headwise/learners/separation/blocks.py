@@ -33,7 +33,9 @@ class InBlock(Differences):
 def learn_block(problem: Problem, basis: Array) -> Layer:
     d, rough = problem.dim, problem.structure.norm
     assert rough
-    last = np.sqrt(d) * unit(rough.centred(spanning_spikes(d, problem.rng)))
+    # Under rotation, an outlying score of q on itself would differ by position, and saturate.
+    spikes = spanning_spikes(d, problem.findings.rotary, problem.rng)
+    last = np.sqrt(d) * unit(rough.centred(spikes))
 
     def inside(before: Norm) -> InBlock:
         access = inside_block(problem.access, before, problem.structure.spike)
