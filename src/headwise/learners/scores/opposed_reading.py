@@ -8,7 +8,7 @@ from headwise.arrays import Array, lengths, orthonormal
 from headwise.errors import LateSetback
 from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
-from headwise.learners.scores.effort import budget
+from headwise.learners.scores.effort import budget, is_coarse
 from headwise.learners.scores.mixtures import (
     LOSS,
     OVERLAP,
@@ -27,6 +27,7 @@ from headwise.models.layer import Head, Matrix
 
 NEGATED = BLOCK // 2  # last tokens that are also sent negated, which shows the query bias
 ROOM = 0.7  # of the domain's radius, for a step
+LOUD_SPREAD = 1.1  # of the scores: coarse answers need more, though it starves some tokens
 FAINTEST = 1e3  # the longest step, in soft ones
 FEWEST_ROWS = 64  # since rotations are found from rows to spare
 
@@ -57,8 +58,9 @@ def read_opposed_scores(
     ratio = np.max(pilot.noise[strong] / pilot.signal[strong].clip(min=1e-300)) / gained
     mixer = reader_for(float(np.clip(ratio / LOSS / reader.mixer.noise, 1, 1e3))).mixer
     heads: dict[int, Head] = {}
+    spread = LOUD_SPREAD if is_coarse(g.findings) else SPREAD
     for chosen in (classes := classes_of(mixer, np.maximum(pilot.signal, pilot.noise) + 1e-100)):
-        size = SPREAD / max(pilot.signal[chosen].max(), 1e-100)
+        size = spread / max(pilot.signal[chosen].max(), 1e-100)
         found = _class(_sized(mixer, chosen, size, soft), last, budget(d) // len(classes), problem)
         heads |= dict(zip(chosen, found, strict=True))
     return [heads[h] for h in range(len(values))]
@@ -77,7 +79,7 @@ def _class(reader: Opposed, last: Array, queries: int, problem: Problem) -> list
         return _Table(replace(reader, mixer=mixer), last)
 
     on_rank, longest = problem.claims.require_rank_with_bias, problem.longest
-    table, matrices = read_enough(table_from, reader.mixer, reader.heads, queries // 2, on_rank)
+    table, matrices = read_enough(table_from, reader.mixer, reader.heads, queries, on_rank)
     values, d = [reader.mixer.values[h] for h in reader.heads], last.shape[1]
     to_tokens = np.linalg.pinv(reader.mixer.rows.reshape(-1, d))
     to_last = np.linalg.pinv(np.column_stack([last, np.ones(len(last))]), rcond=1e-9).T
