@@ -1,55 +1,73 @@
-"""What else a user might try: distillation, and a scalar read-out (alone, given `scalar`)."""
+"""What else a user might try: distillation, and a scalar read-out.
+
+The argument "adam" or "scalar" runs one of them alone.
+"""
 
 import sys
+import time
 
 import numpy as np
 import torch
-from harness import MINILM, Meter, Table, worst_errors
+from harness import GPT2, MINILM, Meter, Table
 
 import headwise
 
-GPT2 = "openai-community/gpt2"
-LENGTH, BATCH, EPOCHS, RATES = 9, 128, 25, (1e-3, 4e-3)
+LENGTH, SIZE, BATCH, RATE = 4, 0.7, 256, 3e-3  # short, soft sequences suit descent best
+HEADS, RANK = 14, 32  # two of the heads are spare
+QUERIES, STEPS = 21_000, 6_000
 
 
 def output_error(model, oracle):
-    X = np.random.default_rng(1).standard_normal((1000, LENGTH, oracle.dim))
+    X = SIZE * np.random.default_rng(1).standard_normal((1000, LENGTH, model.dim))
     return float(np.linalg.norm(model(X) - oracle(X)) / np.linalg.norm(oracle(X)))
 
 
-def distil(oracle, queries, rate):
-    """Adam with a one-cycle rate, on standard normal sequences as long as the learner's longest."""
+def distil(oracle, queries, steps):
+    """Adam on the heads' factors, with a one-cycle rate. It is told the rank."""
     torch.manual_seed(0)
-    X = torch.randn(queries, LENGTH, oracle.dim)
+    X, d = SIZE * torch.randn(queries, LENGTH, oracle.dim), oracle.dim
     answers = torch.tensor(oracle(X.numpy())).float()
-    student = torch.nn.MultiheadAttention(oracle.dim, 12, batch_first=True)
-    adam = torch.optim.Adam(student.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(adam, rate, EPOCHS * (queries // BATCH + 1))
-    for _ in range(EPOCHS):
-        for rows in torch.randperm(queries).split(BATCH):
-            x = X[rows]
-            predicted = student(x[:, -1:], x, x, need_weights=False)[0][:, 0]
-            adam.zero_grad()
-            torch.nn.functional.mse_loss(predicted, answers[rows]).backward()
-            adam.step()
-            schedule.step()
-    return headwise.read_weights(student)
+    q, k, v = (torch.nn.Linear(d, HEADS * RANK) for _ in range(3))
+    parts = torch.nn.ModuleList([q, k, v, o := torch.nn.Linear(HEADS * RANK, d)])
+    adam = torch.optim.Adam(parts.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(adam, RATE, steps)
+    for rows in torch.randint(queries, (steps, BATCH)):
+        x = X[rows]
+        split = (y.unflatten(2, (HEADS, RANK)).transpose(1, 2) for y in (q(x[:, -1:]), k(x), v(x)))
+        predicted = o(torch.nn.functional.scaled_dot_product_attention(*split).flatten(1))
+        adam.zero_grad()
+        torch.nn.functional.mse_loss(predicted, answers[rows]).backward()
+        adam.step()
+        schedule.step()
+    biases = {"q_bias": q.bias, "v_bias": v.bias, "o_bias": o.bias}
+    return headwise.Attention.from_qkv(*(x.weight for x in parts), HEADS, **biases)
+
+
+def timed(function, *arguments):
+    start = time.process_time()
+    return function(*arguments), time.process_time() - start
 
 
 if __name__ == "__main__":
-    table = Table("Layer 0 of", "Method", "Queries", "W", "v", "Query bias", "Output error")
+    header = "Queries", "CPU seconds", "Median W", "Worst W", "Output error"
+    table = Table("Layer 0 of", "Method", *header)
 
-    def show(name, method, queries, model, oracle, truth):
-        table.row(name, method, queries, *worst_errors(model, truth), output_error(model, oracle))
+    def show(name, method, queries, model, seconds, truth):
+        errors = [match.W for match in headwise.compare(model, truth).matched]
+        figures = np.median(errors), max(errors), output_error(model, truth)
+        table.row(name, method, queries, f"{seconds:.0f}", *figures)
 
     if sys.argv[1:] != ["scalar"]:
         oracle, truth = headwise.from_pretrained(MINILM), headwise.read_weights(MINILM)
-        queries = headwise.recover(Meter(oracle), oracle.dim, rng=0, progress=False).queries
-        for rate in RATES:
-            student = distil(oracle, queries, rate)
-            show("MiniLM", f"Adam, rate {rate}", queries, student, oracle, truth)
+        result, ours = timed(lambda: headwise.recover(oracle, rng=0, progress=False))
+        show("MiniLM", "Separation", result.queries, result.model, ours, truth)
+        student, seconds = timed(distil, oracle, result.queries, STEPS)
+        show("MiniLM", "Adam, at equal queries", result.queries, student, seconds, truth)
+        for name, steps in (("at equal time", int(STEPS * ours / seconds)), ("with more", STEPS)):
+            show("MiniLM", f"Adam, {name}", QUERIES, *timed(distil, oracle, QUERIES, steps), truth)
 
-    # The weights answer for the module, which would compute every position and every output.
-    truth = headwise.read_weights(GPT2, readout=np.random.default_rng(0).standard_normal(768))
-    result = headwise.recover(Meter(truth), truth.dim, rng=0, progress=False)
-    show("GPT-2", "Scalar read-out, float64", result.queries, result.model, truth, truth)
+    if sys.argv[1:] != ["adam"]:
+        # The weights answer for the module, which would compute every position and every output.
+        truth = headwise.read_weights(GPT2, readout=np.random.default_rng(0).standard_normal(768))
+        result, seconds = timed(lambda: headwise.recover(Meter(truth), 768, rng=0, progress=False))
+        show("GPT-2", "Scalar read-out, float64", result.queries, result.model, seconds, truth)

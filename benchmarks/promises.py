@@ -1,11 +1,14 @@
-"""Runs that mix kinds, sizes and precisions, with scalar outputs and then with vectors and limits.
+"""Runs that mix kinds, sizes and precisions.
 
-Two arguments set how many of each; the defaults are 5,000 and 1,000.
+They have scalar outputs; then vectors and limits; and then norms, rotary positions and blocks.
+Three arguments set how many of each, and the defaults are in `COUNTS`.
 """
 
 import sys
+from functools import partial
 
 import numpy as np
+from deployed_kinds import deployed_layer
 from harness import Table, attempt, broken_promises, in_parallel
 from kinds import KINDS, coarsened, hard_layer
 
@@ -16,6 +19,7 @@ FITTED = ("W2", "naive", "clips", "heads", "offset", "bias")  # kinds that often
 PRECISIONS = {"float64": 0.4, "float32": 0.4, "6 decimals": 0.08, "noise": 0.06, "float16": 0.06}
 VECTOR_SIZES = [(20, 1), (20, 2), (20, 3), (24, 4), (32, 2), (40, 3)]  # all too large for Fit
 LIMITS = [0.5, 1, 1, 2, np.inf]  # on a token's norm, over √d
+COUNTS = 5000, 1000, 200
 FIRST = 30_000  # the tests hold some earlier seeds, so those would flatter the figures
 
 
@@ -39,18 +43,33 @@ def trial(seed, vectors=False):
     dtype = "float32" if precision == "float32" else float
     exact, truth = hard_layer(kind, dim, heads, dtype, rng, outputs)
     oracle = coarsened(exact, precision, rng)
-    if (result := attempt(headwise.recover, oracle, dim, rng=rng.spawn(1)[0], **options)) is None:
+    result = attempt(headwise.recover, oracle, dim, rng=rng.spawn(1)[0], **options)
+    return judged(result, truth, precision, f"{seed}: {kind}, {dim, heads}")
+
+
+def deployed_trial(seed):
+    rng = np.random.default_rng([seed, 6000])
+    precision = rng.choice(list(PRECISIONS), p=[*PRECISIONS.values()])
+    name, exact, truth = deployed_layer("float32" if precision == "float32" else float, rng)
+    recover = headwise.recover_from_block if name.startswith("block") else headwise.recover
+    oracle, seeded = coarsened(exact, precision, rng), rng.spawn(1)[0]
+    result = attempt(recover, oracle, truth.dim, rng=seeded, check_length=64, max_queries=60_000)
+    return judged(result, truth, precision, f"{seed}: {name}")
+
+
+def judged(result, truth, precision, name):
+    if result is None:
         return precision, None, []
-    found = headwise.compare(result.model, truth)
+    found = headwise.compare(result.model, truth, max_distance=result.checked_length - 1)
     if broken := broken_promises(result, found):
-        print(f"Seed {seed} breaks a promise: {kind}, {precision}, {dim, heads}", file=sys.stderr)
+        print(f"A promise is broken in {precision} by the seed {name}", file=sys.stderr)
     return precision, broken, [result.uncertainty[m.a] / m.error for m in found.matched if m.error]
 
 
-def report(count, vectors):
-    runs = in_parallel(trial, [(FIRST + index, vectors) for index in range(count)])
+def report(title, function, count):
+    runs = in_parallel(function, [(FIRST + index,) for index in range(count)])
     table = Table(
-        "Vector answers" if vectors else "Scalar answers",
+        title,
         "Runs",
         "Returned",
         "Broken promises",
@@ -65,7 +84,8 @@ def report(count, vectors):
 
 
 if __name__ == "__main__":
-    for count, vectors in zip(map(int, sys.argv[1:] or [5000, 1000]), (False, True), strict=True):
-        if count:
-            report(count, vectors)
+    trials = {"Scalar": trial, "Vector": partial(trial, vectors=True), "Deployed": deployed_trial}
+    for (title, function), count in zip(trials.items(), sys.argv[1:] or COUNTS, strict=True):
+        if int(count):
+            report(title, function, int(count))
     sys.exit(Table.missed)

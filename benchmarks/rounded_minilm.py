@@ -1,4 +1,4 @@
-"""Whole MiniLM layers whose answers are coarse: rounded to 3 decimals, or in bfloat16."""
+"""Whole MiniLM layers whose answers are rounded to 3 decimals."""
 
 import sys
 
@@ -8,11 +8,10 @@ from harness import MINILM, Meter, Table, attempt, broken_promises, in_parallel,
 import headwise
 
 
-def trial(answers, layer):
+def trial(layer):
     """The queries; and the errors, uncertainty and promises broken, or None if the run raised."""
-    rounded = answers == "3 decimals"
-    oracle = headwise.from_pretrained(MINILM, layer, dtype="float32" if rounded else answers)
-    meter = Meter(lambda X: np.round(oracle(X), 3)) if rounded else Meter(oracle)
+    oracle = headwise.from_pretrained(MINILM, layer)
+    meter = Meter(lambda X: np.round(oracle(X), 3))
     if (result := attempt(headwise.recover, meter, oracle.dim, rng=200 + layer)) is None:
         return meter.queries, None
     truth = headwise.read_weights(MINILM, layer)
@@ -22,10 +21,9 @@ def trial(answers, layer):
 
 if __name__ == "__main__":
     header = "W", "v", "Query bias", "Uncertainty", "Broken promises"
-    table = Table("Answers", "Layer", "Queries", *header)
-    cases = [(answers, layer) for answers in ("3 decimals", "bfloat16") for layer in range(6)]
-    for (answers, layer), (queries, found) in zip(cases, in_parallel(trial, cases), strict=True):
+    table = Table("Layer", "Queries", *header)
+    for layer, (queries, found) in enumerate(in_parallel(trial, [(x,) for x in range(6)])):
         met = bool(found) and max(found[:3]) <= 1e-2 and not found[-1]
         cells = found or ["raised"] * len(header)
-        table.row(answers, layer, queries, *cells, met=None if answers == "bfloat16" else met)
+        table.row(layer, queries, *cells, met=met)
     sys.exit(Table.missed)
