@@ -136,7 +136,12 @@ def before_another_method(
     roomy = access.domain.largest_scale >= LARGE * findings.scale and findings.precision <= COARSEST
     rules: list[Rule] = [causes.clipping] if roomy else []
     with access.ledger.counting_as("probe"):
-        return _first(_subject(access, findings, rng), *rules, causes.bounded_scores)
+        return _first(
+            _subject(access, findings, rng),
+            *rules,
+            causes.bounded_scores,
+            partial(causes.of_order, length=SHORT),
+        )
 
 
 def _subject(access: Access, findings: Findings, rng: np.random.Generator) -> Subject:

@@ -20,8 +20,9 @@ BLOCK = (
     "Use headwise.recover_from_block, or --block, to recover its attention half."
 )
 NEEDS_LARGE = (
-    "The oracle's outputs come from a LayerNorm or an RMSNorm. Undoing that takes very long tokens, which max_norm or "
-    "the oracle's own range rules out. Query it in float32 or float64, without a limit."
+    "The oracle's outputs come from a LayerNorm or an RMSNorm. Undoing that takes very long "
+    "tokens, which max_norm or the oracle's own range rules out. Query it in float32 or float64, "
+    "without a limit."
 )
 
 

@@ -89,11 +89,13 @@ def find_mixer(
     dual: Array,
     most: int = SIZES[0],
     louder: float = 1,
+    least: float = 0,
 ) -> Mixer | None:
     """A mixer whose tokens these value maps keep apart, if there is one.
 
     It has the most tokens that meet the goal, or else the fewest that read W within the budget.
-    The noise is `louder` times what the steps alone would cause.
+    The noise is `louder` times what the steps alone would cause. Fewer tokens than `least`
+    cost too many queries, and are the last resort.
     """
     k, rank = g.linear.shape[1], min(v.width for v in values)
     longest = min(max(1, rank // 2), g.access.domain.length(most + 1) - 1)
@@ -125,7 +127,9 @@ def find_mixer(
 
     d = len(basis)
     fewest = sorted(sizes, key=lambda m: abs(np.log(m / max(2, d**2 / budget(d)))))
-    mixers = (mixer(m, -(-d // m)) for m in chain(filter(meets_goal, sizes), fewest))
+    fewest.sort(key=lambda m: max(least - m, 0))
+    best = (m for m in sizes if m >= least and meets_goal(m))
+    mixers = (mixer(m, -(-d // m)) for m in chain(best, fewest))
     return next(filter(None, mixers), None)
 
 

@@ -69,7 +69,7 @@ class Opposed:
                 rest = 1 - weights.sum(axis=3, keepdims=True)
                 forth, back = np.log(weights.clip(min=1e-9) / rest.clip(min=1e-9)) / 2
                 found[group][:, hard] = (forth - back) / size, forth + back
-                hard, size = hard[np.abs(forth - back).max(axis=(1, 2)) > HARD * 2 / 3], size / 3
+                hard, size = hard[np.abs(forth - back).max(axis=(1, 2)) > HARD], size / 3
                 if not len(hard):
                     break
         return found.transpose(1, 3, 0, 4, 2).reshape(2, len(self.heads), -1, len(last))

@@ -15,7 +15,6 @@ from headwise.learners.scores.mixtures import (
     PILOT,
     RANGE,
     SIZES,
-    SPREAD,
     Mixer,
     find_mixer,
 )
@@ -27,7 +26,10 @@ from headwise.models.layer import Head, Matrix
 
 NEGATED = BLOCK // 2  # last tokens that are also sent negated, which shows the query bias
 ROOM = 0.7  # of the domain's radius, for a step
-LOUD_SPREAD = 1.1  # of the scores: coarse answers need more, though it starves some tokens
+SPREAD = 1.0  # of the strongest head's scores. The noise here does not grow with the steps.
+MOST_SPREAD = 1.5  # times that
+NARROWEST = 4  # the range of sizes that a class of heads takes, however loud the noise
+FEWEST, EACH = 10_000, 15  # readings of fine answers to afford: at least, and for each dimension
 FAINTEST = 1e3  # the longest step, in soft ones
 FEWEST_ROWS = 64  # since rotations are found from rows to spare
 
@@ -46,23 +48,30 @@ def read_opposed_scores(
     most = max(1, g.access.domain.length(2 * len(basis)) // 2) if g.findings.rotary else len(basis)
     last = np.vstack([-last[:NEGATED], last])
 
-    def reader_for(louder: float) -> Opposed:
-        if not (mixer := find_mixer(g, values, basis, basis.T, min(most, SIZES[0]), louder)):
+    def mixer_for(louder: float, least: float) -> Mixer:
+        if not (mixer := find_mixer(g, values, basis, basis.T, min(most, SIZES[0]), louder, least)):
             raise LateSetback(OVERLAP)
-        return _sized(mixer, np.arange(len(values)), SPREAD * soft / 2, soft)
+        return mixer
 
     # The mixer foresees only the steps' own rounding, so a pilot measures how much more there is.
-    pilot = _Table(reader := reader_for(1), last, PILOT)
+    reader = _sized(mixer := mixer_for(1, 0), np.arange(len(values)), SPREAD * soft / 2, soft)
+    pilot = _Table(reader, last, PILOT)
     strong = pilot.signal >= pilot.signal.max() / RANGE
-    gained = max(1, min(SPREAD / (pilot.signal.max() or 1), _widest(reader.mixer)) / reader.size)
+    gained = max(1, min(SPREAD / (pilot.signal.max() or 1), _widest(mixer)) / reader.size)
     ratio = np.max(pilot.noise[strong] / pilot.signal[strong].clip(min=1e-300)) / gained
-    mixer = reader_for(float(np.clip(ratio / LOSS / reader.mixer.noise, 1, 1e3))).mixer
-    heads: dict[int, Head] = {}
-    spread = LOUD_SPREAD if is_coarse(g.findings) else SPREAD
-    for chosen in (classes := classes_of(mixer, np.maximum(pilot.signal, pilot.noise) + 1e-100)):
-        size = spread / max(pilot.signal[chosen].max(), 1e-100)
-        found = _class(_sized(mixer, chosen, size, soft), last, budget(d) // len(classes), problem)
-        heads |= dict(zip(chosen, found, strict=True))
+    louder = float(np.clip(ratio / LOSS / mixer.noise, 1, 1e3))
+    strengths = np.maximum(pilot.signal, max(SPREAD / _widest(mixer), 1e-100))
+    classes = classes_of(louder * mixer.noise, g.findings, strengths, NARROWEST)
+
+    readings = (budget(d) if is_coarse(g.findings) else max(FEWEST, EACH * d)) // len(classes)
+    rank = np.median([v.width for v in values])  # which is likely to be that of W too
+    mixer, heads = mixer_for(louder, 3 * min(rank, d / 3) * d / readings), dict[int, Head]()
+    for chosen in classes:
+        # A head that stands far above the others can spare accuracy for them.
+        signals = pilot.signal[chosen].clip(min=1e-100)
+        usual = max(signals.max() / MOST_SPREAD, np.sqrt(signals.max() * np.median(signals)))
+        reader = _sized(mixer, chosen, SPREAD / usual, soft)
+        heads |= dict(zip(chosen, _class(reader, last, readings, problem), strict=True))
     return [heads[h] for h in range(len(values))]
 
 

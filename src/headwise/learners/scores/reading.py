@@ -9,6 +9,7 @@ from headwise.learners.scores.effort import budget, goal
 from headwise.learners.scores.mixtures import HARD, LOSS, PILOT, SPREAD, Mixer, largest_rms
 from headwise.learners.scores.tables import BLOCK, OnRank, read_enough
 from headwise.models.layer import Head, Matrix
+from headwise.probing.findings import Findings
 
 RANGES = 2.5, 30  # heads within some such factor in size share their queries; less under noise
 OVERSAMPLING = 2.5  # this much noise past the goal is cheaper to average than a second class
@@ -26,16 +27,18 @@ def constant_key(key: Array, value: Matrix) -> Head:
 def read_mixed_scores(mixer: Mixer, heads: list[Head], on_rank: OnRank) -> None:
     """Give each head its W. They come with a rough key at g.q in the place of the bias."""
     strengths = np.array([head.strength for head in heads])
-    for chosen in (classes := classes_of(mixer, strengths)):
+    for chosen in (classes := classes_of(mixer.noise, mixer.g.findings, strengths)):
         queries = budget(len(mixer.dual)) // len(classes)
         found = _class(mixer, chosen, strengths[chosen].max(), queries, on_rank)
         for h, head in zip(chosen, found, strict=True):
             heads[h] = head
 
 
-def classes_of(mixer: Mixer, strengths: Array) -> list[Array]:
+def classes_of(
+    noise: float, findings: Findings, strengths: Array, narrowest: float = RANGES[0]
+) -> list[Array]:
     """A head far weaker than another barely moves on its queries, so heads go in classes."""
-    widest = np.clip(OVERSAMPLING * goal(mixer.g.findings) / (LOSS * mixer.noise), *RANGES)
+    widest = np.clip(OVERSAMPLING * goal(findings) / (LOSS * noise), narrowest, RANGES[1])
     left, classes = np.flatnonzero(strengths), []
     while len(left):
         classes.append(left[strengths[left] * widest >= strengths[left].max()])

@@ -53,10 +53,11 @@ def read_enough(
         on_rank(rank)
         averaging = min(rank * (1 + 2 * needed / repeats), affordable)
         asked = have - 1
-        if have == table.columns or max(SPARE * rank, rank + 8, averaging) <= asked:
+        if have == table.columns or max(SPARE * rank, rank + 8, averaging - BLOCK / 2) <= asked:
             return 0
         ledger.expect(count * repeats * (asked + 2 * BLOCK))
-        more = max(BLOCK * max(1, asked // 32), int(averaging) - asked)
+        blocks = max(1, asked // 32) if asked < SPARE * rank else 1
+        more = max(BLOCK * blocks, int(averaging) - asked)
         return more if 2 * asked < d else table.columns
 
     def choose_rows(_: list[Array], have: int) -> Array:
