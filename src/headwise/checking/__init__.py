@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from math import isqrt
 
 import numpy as np
@@ -20,6 +21,7 @@ from headwise.errors import Overflow
 from headwise.least_squares.covariance import Fitted
 from headwise.least_squares.matrix_free import refinable
 from headwise.least_squares.size import too_large
+from headwise.models.canonical import separation
 from headwise.models.layer import Layer
 from headwise.models.network import token_size
 from headwise.oracle.access import Access
@@ -86,12 +88,22 @@ def _extended(
     rng: np.random.Generator,
 ) -> Verdict:
     sample = sampler(layer)
+    if findings.precision > COARSEST and layer.outputs > 1 and not short.objection:
+        short = replace(short, objection=_split_head(layer, short.uncertainty))
     if not short.objection:
         short = short.with_error(error_at_ties(layer, sample, within, short.uncertainty, rng), tol)
     if short.objection:
         return short
     long = LongSequences(layer, within, findings, short, rng)
     return long.check(partial(long.error_at, sample), tol)
+
+
+def _split_head(layer: Layer, uncertainty: Array) -> str | None:
+    """Noise can split a head into two that the answers do not tell apart."""
+    for (a, one), (b, other) in combinations(enumerate(layer.rounded.heads), 2):
+        if separation(one, other) < 2 * (uncertainty[a] + uncertainty[b]):
+            return f"the answers do not tell head {a} from head {b}"
+    return None
 
 
 def _check_short(

@@ -11,6 +11,7 @@ import numpy as np
 from headwise.arrays import Array, dots, floats, norm, relative
 from headwise.checking import check_attention, check_by_steps
 from headwise.checking.verdict import LENGTHS, Verdict, unconfirmed
+from headwise.models.agreement import PROMISE
 from headwise.models.layer import Layer
 from headwise.models.norms import Norm
 from headwise.oracle.access import Access, Ask
@@ -41,6 +42,11 @@ def check_with_norm(
     inner = replace(layer, norm=None)
     if own.where == "after":
         verdict = check_by_steps(inner, _rescaled(access, own, inner), findings, tol, rng)
+        gap = _eps_gap(layer, own.eps, structure)
+        if gap > PROMISE * verdict.uncertainty.max(initial=verdict.error) and not verdict.objection:
+            return replace(
+                verdict, objection=f"its eps is off by {gap:.1e}, as compare measures it"
+            )
     elif spike:
         layer = replace(layer, skip=np.zeros(layer.skip.shape))
         access = _completed(spiked(access, spike), layer, spike)
@@ -63,6 +69,16 @@ def _mismatch(layer: Layer, structure: Structure) -> str | None:
     if structure.spike and not np.allclose(layer.skip, np.eye(layer.dim), atol=1e-6):
         return "the oracle has a residual connection, and the model has another skip"
     return None
+
+
+def _eps_gap(layer: Layer, eps: float, structure: Structure) -> float:
+    """Only tokens that the probe has searched for show the eps of a norm after."""
+    assert structure.norm
+    assert structure.linear is not None
+    linear = layer.skip + sum(head.v.dense() for head in layer.heads)
+    measured = structure.norm.eps * (norm(linear) / norm(structure.linear)) ** 2
+    doubt = abs(eps - measured) - measured / 100
+    return relative(doubt, measured + float(np.mean(layer.offset**2)))
 
 
 def _named(found: Norm | None) -> str:

@@ -32,15 +32,16 @@ def spike_signs(x: Array) -> Array:
 
 
 def spanning_spikes(dim: int, wide: bool, rng: np.random.Generator) -> Array:
-    """The signs of about `dim` spikes that span every direction evenly, in random order.
+    """The signs of about `dim` spikes that span every direction evenly.
 
-    Wide ones lose more outputs, but dilute a coordinate that has outlying weights.
+    The first few cover every coordinate. Wide ones lose more outputs, but dilute a coordinate that
+    has outlying weights.
     """
     width = spike_width(dim, wide)
     supports = np.resize(rng.permutation(dim), (-(-dim // width), width))
     signs = np.zeros((len(supports), width, dim))
     np.put_along_axis(signs, supports[:, None], hadamard(width), axis=2)
-    return np.asarray(rng.permutation(signs.reshape(-1, dim)) * rng.choice([-1, 1], dim))
+    return np.asarray(signs.swapaxes(0, 1).reshape(-1, dim) * rng.choice([-1, 1], dim))
 
 
 def spiked(access: Access, size: float) -> Access:

@@ -1,5 +1,7 @@
 """Whether an oracle is one pre-norm block, and what kind of norm it has."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from headwise.arrays import EPSILON, Array, lengths, norm, rms
@@ -10,7 +12,7 @@ from headwise.oracle.spikes import SpikeDomain, spike_signs, spiked
 from headwise.oracle.views import norm_undone
 from headwise.probing import measure
 from headwise.probing.findings import Findings
-from headwise.probing.norm_after import ends_in_norm
+from headwise.probing.norm_after import find_norm_after
 from headwise.probing.structure import Structure
 
 SPIKES = 2.0**50, 2.0**30, 2.0**14  # float32 holds the first one's square, and float16 the last
@@ -20,11 +22,6 @@ TURN = 0.02  # an angle over which even a sharp head is nearly linear
 SAME = 0.1  # answers that differ by less than this share are the same, even in bfloat16
 FADING = 8  # in a step of `SIZES`, eps fades 16-fold, and an earlier block's output only 4-fold
 
-POST_NORM = (
-    "The oracle is a post-norm block: its outputs come from a norm, and a feed-forward network "
-    "lies between that and the attention. No input freezes that network. Query the attention with "
-    'its own residual and norm, as part="sublayer" does.'
-)
 LIMITED = (
     "Recovering a block needs a last token with entries of 16,384 or more, which freeze its "
     "feed-forward network. So a block that limits its inputs cannot be recovered. Query it without "
@@ -40,6 +37,10 @@ class Stack(RecoveryError):
     """The oracle has more than one block."""
 
 
+class Limited(RecoveryError):
+    """No spike comes through the oracle."""
+
+
 def find_spike(access: Access, rng: np.random.Generator) -> float:
     """The size of a spike that passes through the oracle. It raises if there is none."""
     d = access.dim
@@ -49,7 +50,7 @@ def find_spike(access: Access, rng: np.random.Generator) -> float:
             "A block must give its whole output, as wide as its tokens and at least 4 wide. This "
             f"oracle has dim={d} and outputs={outputs}."
         )
-    signs, reason = spike_signs(X[:, -1]), "Its answers to them overflow."
+    signs, reason, unbounded = spike_signs(X[:, -1]), "Its answers to them overflow.", 0
     for size in SPIKES:
         X[:, -1] = size * signs
         if not access.domain.contains(X):
@@ -65,17 +66,19 @@ def find_spike(access: Access, rng: np.random.Generator) -> float:
         if norm(answers * np.abs(signs) - X[:, -1]) < SAME / 4 * norm(X[:, -1]):
             if _heeds_context(access, X):
                 return size
-        elif norm(answers) > SAME * norm(X[:, -1]):
-            raise RecoveryError(
-                "The oracle is not a pre-norm block: its answer to a large last token is not that "
-                "token, so it has no plain residual connection. `recover` needs none."
-            )
         else:
             reason = "This one's answers level off before that, or it has no residual connection."
-    noise = measure.noise(access, X := access.domain.sample(ROWS, 1, 1, rng), rng)
-    if ends_in_norm(access, noise / (rms(access.ask(X)) or 1), rng):
-        raise RecoveryError(POST_NORM)
-    raise RecoveryError(f"{LIMITED} {reason}")
+            unbounded += norm(answers) > SAME * norm(X[:, -1])
+    if unbounded > 1:
+        raise RecoveryError(
+            "The oracle is not a pre-norm block: its answer to a large last token is not that "
+            "token, so it has no plain residual connection. `recover` needs none."
+        )
+    if find_norm_after(replace(access, outputs=d), rng):
+        raise RecoveryError(
+            "The oracle is attention with a norm after its residual, and no block. Use `recover`."
+        )
+    raise Limited(f"{LIMITED} {reason}")
 
 
 def _heeds_context(access: Access, X: Array) -> bool:
@@ -90,18 +93,18 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
     """The block's norm, from how the effect of one token levels off as that token grows."""
     view, d = spiked(access, size), access.dim
     X, sizes = rng.standard_normal((ROWS, 2, d)), SIZES[size / 8 > SIZES]
+    X[:, 1] = spike_signs(X[0, 1])
 
     def answers(first: Array) -> Array:
         return view.ask(np.stack([first, X[:, 1]], axis=1))
 
     *rising, top = (answers(factor * X[:, 0]) for factor in sizes)
-    gaps, rounding = (
-        np.array([rms(x - top) for x in rising]),
-        rms(answers(0.7 * sizes[-1] * X[:, 0]) - top),
-    )
+    gaps = np.array([rms(x - top) for x in rising])
+    drift = rms(answers(0.7 * sizes[-1] * X[:, 0]) - top)
+    rounding = max(measure.noise(view, sizes[-1] / 2 * X, rng), EPSILON * rms(top))
     if not gaps[0]:
         raise RecoveryError("The tokens before the last have no effect on the block's output.")
-    if rounding > SAME * gaps[0]:
+    if drift > SAME * gaps[0] + 3 * rounding:
         raise RecoveryError(
             "The oracle is not a pre-norm block: the effect of a token keeps growing with its "
             "size, so no norm comes before the attention."
@@ -114,14 +117,27 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
             "The oracle is not a pre-norm block: the effect of a token levels off as it grows, but "
             "then no longer follows its direction smoothly, as it does under a norm."
         )
-    tail = gaps[(gaps < 1.5 * SAME * gaps[0]) & (gaps > 10 * max(rounding, EPSILON * rms(top)))]
-    if len(tail) > 1 and tail[-2] < FADING * tail[-1]:
-        raise Stack(STACK)
-    shifted = rms(answers(sizes[-1] * (X[:, 0] + 1)) - top)
     # Halfway up, a token is normalised to half its final length, and its square is a third of eps.
     halfway = np.interp(-0.5, -np.minimum.accumulate(gaps) / gaps[0], np.log(sizes[:-1]))
+    _require_one_norm(gaps / gaps[0], sizes, max(rounding, drift) / gaps[0], np.exp(halfway))
+    shifted = rms(answers(sizes[-1] * (X[:, 0] + 1)) - top)
     kind: Kind = "layer" if shifted < SAME * gaps[0] + 3 * rounding else "rms"
     return Structure(Norm.plain(kind, "before", 3 * np.exp(2 * halfway), d), spike=size)
+
+
+def _require_one_norm(gaps: Array, sizes: Array, noise: float, halfway: float) -> None:
+    """`gaps` are how far a token's effect is from its limit at each size, relative to the first."""
+    tail = np.flatnonzero((gaps < 1.5 * SAME) & (gaps > 10 * noise))
+    if len(tail) < 2:  # but even coarse answers show whether ordinary tokens are at the limit
+        if gaps[np.searchsorted(sizes, 1)] > max(5 * noise, SAME / 5):
+            raise Stack(STACK)
+    elif gaps[tail[-2]] < FADING * gaps[tail[-1]]:
+        if gaps[tail[-1]] * sizes[tail[-1]] > min(10 * halfway, SAME / 10):
+            raise Stack(STACK)
+        raise RecoveryError(
+            "The block's norm levels off more slowly than a LayerNorm or an RMSNorm. An eps that "
+            "is added outside the root is the likely cause."
+        )
 
 
 def inside_block(access: Access, before: Norm, size: float) -> Access:

@@ -39,7 +39,7 @@ def relative(subject: Subject, X: Array, order: float) -> str | None:
         return (
             "Order matters only through the tokens' scores, and every distance counts. Rotary or "
             "other relative positions are the likely cause. Rotary ones are recovered from vector "
-            'outputs. For a scalar output, from_pretrained takes positions="zero".'
+            'outputs and four tokens or more. Otherwise from_pretrained takes positions="zero".'
         )
     return _mask(subject, X, order) or _bias(subject, X, order)
 

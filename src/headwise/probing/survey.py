@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headwise.arrays import rms
 from headwise.errors import BudgetExceeded, HeadwiseError, RecoveryError, Setback
 from headwise.oracle.access import Access
 from headwise.oracle.views import norm_undone, without_gain
@@ -19,11 +18,7 @@ BLOCK = (
     "The oracle is a whole pre-norm block, with a feed-forward network beside its attention. "
     "Use headwise.recover_from_block, or --block, to recover its attention half."
 )
-NEEDS_LARGE = (
-    "The oracle's outputs come from a LayerNorm or an RMSNorm. Undoing that takes very long "
-    "tokens, which max_norm or the oracle's own range rules out. Query it in float32 or float64, "
-    "without a limit."
-)
+IF_BLOCK = "If the oracle is a whole block, it limits its inputs, and so cannot be recovered."
 
 
 class Survey(NamedTuple):
@@ -39,7 +34,7 @@ def survey(access: Access, rng: np.random.Generator) -> Survey:
         try:
             if found := _behind_norm(access, rng) or _under_norm(access, rng):
                 return found
-            _refuse_blocks(access, rng)
+            _refuse_blocks(access, bend, rng)
         except BudgetExceeded as error:
             raise BudgetExceeded(f"{error} It was looking for a norm.\n{bend}") from None
         raise
@@ -73,17 +68,9 @@ def _behind_norm(access: Access, rng: np.random.Generator) -> Survey | None:
 
 def _under_norm(access: Access, rng: np.random.Generator) -> Survey | None:
     X = access.domain.sample(measure.SAMPLES, 3, 1, rng)
-    answers = access.ask(X)
-    access = replace(access, outputs=answers.shape[1])
-    noise = measure.noise(access, X[:4, -1:], rng) / (rms(answers - answers.mean(axis=0)) or 1)
-    if not norm_after.ends_in_norm(access, noise, rng):
+    access = replace(access, outputs=access.ask(X[:1]).shape[1])
+    if not (found := norm_after.find_norm_after(access, rng)):
         return None
-    try:
-        found = norm_after.read_norm(access, noise, rng)
-    except Setback:
-        raise RecoveryError(NEEDS_LARGE) from None
-    if not found:
-        raise RecoveryError(blocks.POST_NORM)
     after, linear, offset = found
     findings = measure.beside_last(without_gain(access, after), X, np.sqrt(access.dim), rng)
     return Survey(
@@ -91,11 +78,16 @@ def _under_norm(access: Access, rng: np.random.Generator) -> Survey | None:
     )
 
 
-def _refuse_blocks(access: Access, rng: np.random.Generator) -> None:
+def _refuse_blocks(access: Access, bend: NotLinear, rng: np.random.Generator) -> None:
     try:
         blocks.find_structure(access, blocks.find_spike(access, rng), rng)
     except blocks.Stack:
         raise RecoveryError(blocks.STACK) from None
+    except blocks.Limited:
+        X = access.domain.sample(measure.SAMPLES, 1, 1, rng)
+        if np.vdot(X, access.ask(X)) > np.vdot(X, X) / 2:  # it has a residual connection
+            bend.args = (f"{bend} {IF_BLOCK}",)
+        return
     except BudgetExceeded:
         raise
     except (HeadwiseError, Setback):

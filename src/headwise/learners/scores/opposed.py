@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from headwise.arrays import Array, dots, lengths, unit
-from headwise.learners.scores.mixtures import HARD, Mixer
+from headwise.learners.scores.mixtures import Mixer
 
 SIGNS = np.array([1, -1])[:, None, None]
 AT_ONCE = 64  # last tokens whose answers are unmixed together
-SHORTENINGS = 4  # of steps that saturate a head, each to a third
+WIDEST = 1.5  # the spread of scores past which they starve some tokens of weight
+SHORTENINGS = 4  # of steps that are far past that
 
 
 class Reading(NamedTuple):
@@ -56,32 +57,37 @@ class Opposed:
         if np.array_equal(centres, last):
             start, own = g.alone(last), []
         else:  # the values of a·q − q are mostly in this answer, so their errors cancel
-            start = self._ask(0 * rows[:1], centres, last, copies)[0]
+            start = self._ask(rows[:1], np.zeros((len(last), 1, 1)), centres, last, copies)[0]
             own = [np.stack([v.after(last) for v in self.mixer.values], axis=1)]
         found = np.empty((groups, 2, len(last), len(self.heads), rows.shape[1]))
+        sizes = np.full(len(last), self.size)
         for group in range(groups):
-            hard, size = np.arange(len(last)), self.size
+            hard = np.arange(len(last))
             for _ in range(SHORTENINGS):
-                answers = self._ask(size * SIGNS * rows[group], centres[hard], last[hard], copies)
+                size = sizes[hard, None, None]
+                answers = self._ask(SIGNS * rows[group], size, centres[hard], last[hard], copies)
                 unknown = [g.hidden(last[hard], answers), *(x[hard] for x in own)]
                 weights = self._weights(group, answers - start[hard], unknown) / size
                 weights = weights * SIGNS[..., None]
                 rest = 1 - weights.sum(axis=3, keepdims=True)
                 forth, back = np.log(weights.clip(min=1e-9) / rest.clip(min=1e-9)) / 2
                 found[group][:, hard] = (forth - back) / size, forth + back
-                hard, size = hard[np.abs(forth - back).max(axis=(1, 2)) > HARD], size / 3
-                if not len(hard):
+                # A last token with a large key gets shorter steps, here and in the later groups.
+                excess = np.sqrt(np.mean((forth - back) ** 2, axis=2)).max(axis=1) / WIDEST
+                sizes[hard] /= np.where(excess > 1.2, excess.clip(max=3), 1)
+                if not len(hard := hard[excess > 2]):
                     break
         return found.transpose(1, 3, 0, 4, 2).reshape(2, len(self.heads), -1, len(last))
 
-    def _ask(self, steps: Array, centres: Array, last: Array, copies: int) -> Array:
-        """The answers for each set of steps (m, d) and each last token."""
+    def _ask(self, steps: Array, sizes: Array, centres: Array, last: Array, copies: int) -> Array:
+        """The answers for each set of steps (m, d) and each last token, with its size of step."""
         (sets, m, d), batches = steps.shape, []
         count = max(1, self.mixer.g.access.chunk(m + copies + 1) // sets)
         for at in range(0, len(last), count):
             X = np.empty((sets, len(last[at : at + count]), m + copies + 1, d))
             X[:, :, m:] = last[at : at + count, None]
-            np.add(centres[at : at + count, None], steps[:, None], out=X[:, :, :m])
+            np.multiply(sizes[at : at + count], steps[:, None], out=X[:, :, :m])
+            X[:, :, :m] += centres[at : at + count, None]
             batches.append(self.mixer.g.ask(X))
         return np.concatenate(batches, axis=1)
 

@@ -10,7 +10,6 @@ from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import budget, is_coarse
 from headwise.learners.scores.mixtures import (
-    LOSS,
     OVERLAP,
     PILOT,
     RANGE,
@@ -27,9 +26,9 @@ from headwise.models.layer import Head, Matrix
 NEGATED = BLOCK // 2  # last tokens that are also sent negated, which shows the query bias
 ROOM = 0.7  # of the domain's radius, for a step
 SPREAD = 1.0  # of the strongest head's scores. The noise here does not grow with the steps.
-MOST_SPREAD = 1.5  # times that
 NARROWEST = 4  # the range of sizes that a class of heads takes, however loud the noise
-FEWEST, EACH = 10_000, 15  # readings of fine answers to afford: at least, and for each dimension
+EACH = 45  # queries of fine answers that learning aims to keep to, for each dimension
+FEWEST = 9_300  # readings, of two queries each, that may be spent in any case
 FAINTEST = 1e3  # the longest step, in soft ones
 FEWEST_ROWS = 64  # since rotations are found from rows to spare
 
@@ -59,18 +58,16 @@ def read_opposed_scores(
     strong = pilot.signal >= pilot.signal.max() / RANGE
     gained = max(1, min(SPREAD / (pilot.signal.max() or 1), _widest(mixer)) / reader.size)
     ratio = np.max(pilot.noise[strong] / pilot.signal[strong].clip(min=1e-300)) / gained
-    louder = float(np.clip(ratio / LOSS / mixer.noise, 1, 1e3))
+    louder = float(np.clip(ratio / mixer.noise, 1, 1e3))
     strengths = np.maximum(pilot.signal, max(SPREAD / _widest(mixer), 1e-100))
     classes = classes_of(louder * mixer.noise, g.findings, strengths, NARROWEST)
 
-    readings = (budget(d) if is_coarse(g.findings) else max(FEWEST, EACH * d)) // len(classes)
+    left = (EACH * d - g.access.ledger.by_stage["learn"]) // 2
+    readings = (budget(d) if is_coarse(g.findings) else max(FEWEST, left)) // len(classes)
     rank = np.median([v.width for v in values])  # which is likely to be that of W too
     mixer, heads = mixer_for(louder, 3 * min(rank, d / 3) * d / readings), dict[int, Head]()
     for chosen in classes:
-        # A head that stands far above the others can spare accuracy for them.
-        signals = pilot.signal[chosen].clip(min=1e-100)
-        usual = max(signals.max() / MOST_SPREAD, np.sqrt(signals.max() * np.median(signals)))
-        reader = _sized(mixer, chosen, SPREAD / usual, soft)
+        reader = _sized(mixer, chosen, SPREAD / max(pilot.signal[chosen].max(), 1e-100), soft)
         heads |= dict(zip(chosen, _class(reader, last, readings, problem), strict=True))
     return [heads[h] for h in range(len(values))]
 

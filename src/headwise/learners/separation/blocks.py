@@ -18,7 +18,7 @@ from headwise.probing.blocks import inside_block
 # The spike leaves steps no room, so they start from a share of it. A head may score the spike at
 # seven times a random token, so the share is near one unless the heads are faint.
 CENTRES, INWARD = (0.1, 0.9), 0.4
-EACH_UNKNOWN = 1.5, 5  # queries that fill in the lost outputs, from fine and from coarse answers
+EACH_UNKNOWN = 1.3, 5  # queries that fill in the lost outputs, from fine and from coarse answers
 
 
 class InBlock(Differences):

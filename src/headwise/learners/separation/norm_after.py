@@ -9,8 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arrays import Array, dots, lengths, norm, rms, unit
+from headwise.errors import RecoveryError
 from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
+from headwise.learners.scores.effort import is_coarse
 from headwise.learners.scores.opposed_reading import read_opposed_scores
 from headwise.learners.separation.scales import soft_length
 from headwise.learners.separation.sites import site, values_at
@@ -46,6 +48,16 @@ def learn_under_norm(problem: Problem, basis: Array) -> Layer:
     )
     assert after
     assert linear is not None
+    if findings.rotary:
+        raise RecoveryError(
+            "The oracle has a norm after its residual, and the order of its tokens matters. Rotary "
+            "positions are not recovered under such a norm. Query the attention without it."
+        )
+    if is_coarse(findings):
+        raise RecoveryError(
+            f"The oracle has a norm after its residual, and a noise of {findings.precision:.0e}. "
+            "Undoing that norm takes half of the digits, so query it in float32 or float64."
+        )
     access = without_gain(problem.access, after)
     g = UnderNorm(access, findings, linear, np.zeros(d), basis, problem.rng)
     values, unseen, error = list[Matrix](), np.empty((0, d)), 1.0
@@ -84,7 +96,7 @@ def _site(
         found = _around(g, q, soft, values, unseen)
         probes = soft * unit(g.rng.standard_normal((4, d)))
         size = rms(_around(g, q, soft, values, unseen)(probes / 100)) * 100
-        if 0.5 < (excess := size / norm(g.alone(q)) / share) < 2:
+        if not size or 0.5 < (excess := size / norm(g.alone(q)) / share) < 2:
             break
         q, soft = q * np.sqrt(excess), soft / np.sqrt(excess)
     noise = measure.noise(found.access, found.q + probes[:, None], g.rng)

@@ -24,7 +24,7 @@ STEP = 3  # the score that a random step as long as a pattern with its step give
 LONGEST = 30  # times the soft length, for heads that are nearly uniform or nearly equal
 MARGIN = 2  # a singular value is kept if it is this many times the noise's largest
 BLOCK = 48  # directions read at once, until they show the ranks
-FILL = 4  # heads share a pattern until their ranks fill one part in so many of the outputs
+FILL = 3  # heads share a pattern until their ranks fill one part in so many of the outputs
 WORST = 10  # the most that sharing may amplify the noise
 
 
