@@ -172,3 +172,54 @@ def test_a_learner_of_ones_own_is_checked():
 
 def test_a_checkpoint_resumes(tmp_path):
     assert_resumes(recover_from_block, oracle_of(Block(Sublayer(d=D))), D, tmp_path / "answers")
+
+
+def message_of(function, oracle, **options):
+    with pytest.raises(RecoveryError) as caught:
+        function(oracle, D, **QUICK, **options)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("rounded", [np.float32, lambda y: y.round(4)])
+def test_rounded_block_is_no_stack(rounded):
+    exact = oracle_of(encoder_layer(), torch.float64)
+    assert (
+        recover_from_block(lambda X: rounded(exact(X)), D, rng=1, check_length=32).model.heads == 2
+    )
+
+
+def test_eps_outside_the_root_is_no_stack():
+    half = Sublayer(d=D)
+    half.norm.forward = lambda x: (x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + 1e-6)
+    assert "stack" not in message_of(recover, oracle_of(half))
+
+
+def test_bfloat16_stack_is_named():
+    stack = nn.Sequential(encoder_layer(), encoder_layer(seed=1))
+    assert "stack" in message_of(recover, oracle_of(stack, torch.bfloat16))
+
+
+def test_post_norm_block_is_named():
+    assert "post-norm block" in message_of(recover_from_block, oracle_of(encoder_layer(False)))
+
+
+@pytest.mark.parametrize("limit", ["clamps", "max_norm"])
+def test_recover_names_a_limited_block(limit):
+    oracle, options = limited(limit)
+    assert "limits its inputs" in message_of(recover, oracle, **options)
+
+
+def test_clamp_below_the_spike():
+    whole = oracle_of(Block(Sublayer(d=D)))
+    assert "limits its inputs" in message_of(recover_from_block, lambda X: whole(X.clip(-1e4, 1e4)))
+
+
+@pytest.mark.parametrize("c", [1e9, 1e15])
+def test_clamp_above_a_spike(c):
+    whole = oracle_of(Block(Sublayer(d=D)))
+    assert recover_from_block(lambda X: whole(X.clip(-c, c)), D, **QUICK).model.heads == 2
+
+
+def test_clamped_norm_after_is_no_block():
+    whole = oracle_of(Sublayer("layer", "after", d=D))
+    assert "post-norm block" not in message_of(recover, lambda X: whole(X.clip(-1e4, 1e4)))

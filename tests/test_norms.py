@@ -202,3 +202,23 @@ def assert_resumes(function, oracle, dim, path):
 @pytest.mark.parametrize("where", ["before", "after"])
 def test_a_checkpoint_resumes(where, tmp_path):
     assert_resumes(recover, oracle_of(Sublayer(where=where)), 24, tmp_path / "answers")
+
+
+@pytest.mark.parametrize("eps", [0, 1e-4, 3e-4])
+def test_verify_eps_after(eps):
+    with pytest.raises(RecoveryError, match="eps"):
+        verify(
+            Sublayer("layer", "after", eps, d=32).truth(),
+            oracle_of(Sublayer("layer", "after", 1e-5, d=32)),
+            **QUICK,
+        )
+
+
+def test_norm_after_with_a_large_eps():
+    assert recover(oracle_of(Sublayer("layer", "after", 3e-3, d=32)), 32, **QUICK).model.heads == 2
+
+
+def test_a_norm_after_in_half_precision_is_refused_for_its_noise():
+    oracle = oracle_of(Sublayer("layer", "after", d=32), torch.bfloat16)
+    with pytest.raises(RecoveryError, match="float32 or float64"):
+        recover(oracle, 32, **QUICK)

@@ -245,3 +245,9 @@ def test_a_whole_block(kind):
     X = tokens(D, 1, 32)
     found, expected = model(X) - X[:, -1], from_torch(block, part="sublayer")(X) - X[:, -1]
     assert gap(found - found.mean(axis=0), expected - expected.mean(axis=0)) < 3e-3
+
+
+def test_rotation_under_a_norm_after_is_refused_by_name():
+    inner = rotary_oracle(weights())
+    with pytest.raises(RecoveryError, match="not recovered under such a norm"):
+        recover(lambda X: layer_norm(X[:, -1] + inner(X)), 32, rng=0)
