@@ -204,7 +204,9 @@ def test_answers_to_another_plan(rows, form, options):
 
 @pytest.mark.parametrize("parts", [weights(2, 3, 0), weights(2, 2, 0, extras=True)])
 def test_a_layer_beyond_the_plan_is_not_called_right(rows, parts):
-    assert "than planned" in solve(lines(answer("plan", parts)), 1)["message"]
+    data = solve(lines(answer("plan", parts)), 1)
+    assert "than planned" in data["message"]
+    assert data["queries"] == len(answer("plan", parts))
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,15 @@ class OracleError(HeadwiseError):
 
 
 class RecoveryError(HeadwiseError):
-    """No model passed the check. `partial` is the best unverified `Recovery`, or None."""
+    """No model passed the check.
+
+    `partial` is the best unverified `Recovery`, or None. `queries` is how many the whole run asked.
+    """
 
     def __init__(self, message: str, partial: Recovery | None = None) -> None:
         super().__init__(message)
         self.partial = partial
+        self.queries = 0
 
 
 class BudgetExceeded(RecoveryError):

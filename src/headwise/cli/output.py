@@ -66,6 +66,7 @@ def reporting(as_json: bool) -> Iterator[Report]:
         report.fail(KeyboardInterrupt, f"Interrupted. {report.on_interrupt}", INTERRUPTED)
     except RecoveryError as error:
         report.data |= recovery_fields(error.partial) if error.partial else {"verified": False}
+        report.data["queries"] = error.queries  # of the whole run, which may outlast its best model
         report.fail(type(error), str(error), 1)
     except EXPECTED as error:
         if isinstance(error, OracleError) and error.__cause__:

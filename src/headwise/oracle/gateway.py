@@ -1,8 +1,11 @@
 """The one way to the oracle. It splits queries into batches, and has them counted and stored."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from headwise.arguments import dimension, largest_norm, optional_whole
 from headwise.arrays import Array
@@ -12,7 +15,7 @@ from headwise.oracle.access import Access, JobAnswers
 from headwise.oracle.calls import Caller, Oracle, joined
 from headwise.oracle.checkpoint import Checkpoint
 from headwise.oracle.domain import Domain
-from headwise.oracle.ledger import Ledger
+from headwise.oracle.ledger import Ledger, Observer
 from headwise.oracle.packing import unpack
 from headwise.oracle.readout import random_readout
 from headwise.oracle.replay import Replay
@@ -36,6 +39,7 @@ class Gateway:
         max_queries: int | None = None,
         batch_size: int | None = None,
         report: Reporter | None = None,
+        observer: Observer | None = None,
         labels: bool = False,
         readout_seed: int | None = None,
     ) -> None:
@@ -46,7 +50,7 @@ class Gateway:
             largest_norm(max_norm),
             max_length=optional_whole("max_length", max_length, SHORTEST_LIMIT),
         )
-        self.ledger = Ledger(optional_whole("max_queries", max_queries, 0), report)
+        self.ledger = Ledger(optional_whole("max_queries", max_queries, 0), report, observer)
         self.caller = Caller(oracle, labels, readout_seed)
         self.workers: Workers | None = None
         self._batch_size = optional_whole("batch_size", batch_size, 1)
@@ -104,9 +108,24 @@ class Gateway:
         return self._replay.answers(X, self._fresh)
 
     def _fresh(self, X: Array) -> Iterator[Array]:
-        for answers in self._calls(map(self.ledger.count, self._split(X))):
-            yield answers
-            self.ledger.report()
+        waiting: deque[Array] = deque()  # copies for the observer, as the oracle may write to X
+
+        def counted(part: Array) -> Array:
+            if self.ledger.observed:
+                waiting.append(part.copy())
+            return self.ledger.count(part)
+
+        try:
+            for answers in self._calls(map(counted, self._split(X))):
+                yield answers  # first, so that a checkpoint has them even if a callback raises
+                if waiting:
+                    self.ledger.observe(waiting.popleft(), answers)
+                self.ledger.report()
+        except OracleError:  # these were counted too, and the run may go on without them
+            width = (self.readout is None and self._width) or 1
+            for part in waiting:
+                self.ledger.observe(part, np.full((len(part), width), np.nan))
+            raise
 
     def _split(self, X: Array) -> list[Array]:
         size = self.batch_size(X.shape[1])
@@ -130,7 +149,7 @@ class Gateway:
     def _map_jobs(
         self, work: Iterable[jobs.Job], answers: JobAnswers, direct: bool
     ) -> Iterator[Any]:
-        """Workers ask the oracle themselves only if `direct`, and if nothing is to be stored."""
+        """Workers ask the oracle themselves only if `direct`, and if no answer is wanted here."""
 
         def paid_for(job: jobs.Job) -> tuple[bytes, int | None, int | None]:
             self.ledger.require_budget(len(job))
@@ -145,7 +164,7 @@ class Gateway:
 
         if not self.workers:
             return (job.decode(answers(job)) for job in work)
-        if direct and not self._replay.store:
+        if direct and not self._replay.store and not self.ledger.observed:
             return map(landed, self.workers.map(jobs.ask_and_decode, map(paid_for, work)))
         frozen = ((freeze((job, list(answers(job)))),) for job in work)
         return map(thaw, self.workers.map(jobs.decode, frozen))

@@ -1,18 +1,29 @@
-"""The count of a run's queries, its budget, and its progress."""
+"""The count of a run's queries, its budget, and the reports to those who watch it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from headwise.arrays import Array, lengths
-from headwise.errors import BudgetExceeded
+from headwise.errors import BudgetExceeded, RecoveryError
+from headwise.precision import mpfs
 from headwise.progress import Progress, Reporter
+
+Observer = Callable[[str, Array, Array], object]  # gets the stage, the queries and their answers
 
 CHECK_QUERIES = 280  # for estimates: about 250 on short sequences, and 30 on long ones
 
 
 class Ledger:
-    def __init__(self, max_queries: int | None = None, report: Reporter | None = None) -> None:
-        self._max_queries, self._report = max_queries, report
+    def __init__(
+        self,
+        max_queries: int | None = None,
+        report: Reporter | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        if observer is not None and not callable(observer):
+            raise TypeError(f"observer must be None or a callable, not {observer!r}")
+        self._max_queries, self._report, self._observer = max_queries, report, observer
+        self.observed = observer is not None
         self._expected: int | None = None
         self.stage = "probe"
         self.by_stage = {"probe": 0, "learn": 0, "check": 0}
@@ -31,6 +42,15 @@ class Ledger:
             yield
         finally:
             self.stage = before
+
+    @contextmanager
+    def noting_queries(self) -> Iterator[None]:
+        """Put the count on any `RecoveryError` that leaves this block."""
+        try:
+            yield
+        except RecoveryError as error:
+            error.queries = self.queries
+            raise
 
     def expect(self, more: int) -> None:
         """Tell the progress display roughly how many queries this stage has still to ask."""
@@ -54,6 +74,12 @@ class Ledger:
         self.by_stage[self.stage] = self.by_stage.get(self.stage, 0) + queries
         self.tokens += tokens
         self.largest_norm = max(self.largest_norm, largest_norm)
+
+    def observe(self, X: Array, answers: Array) -> None:
+        """Show a counted batch to the observer, which may keep or change X. Nothing else may."""
+        if self._observer is not None:
+            own = mpfs(answers) if answers.dtype == object else answers.copy()
+            self._observer(self.stage, X, own[:, 0] if own.shape[1] == 1 else own)
 
     def report(self) -> None:
         if self._report:

@@ -60,6 +60,8 @@ class Replay:
             replayed = np.concatenate([rows for rows, _ in found])
             missing = np.setdiff1d(missing, replayed)
             self._ledger.uncounted -= len(self._ledger.count(X[replayed]))
+            if self._ledger.observed:
+                self._ledger.observe(X[replayed], joined([answers for _, answers in found]))
             self._ledger.report()
         for answers in fresh(X[missing] if found else X):
             rows, missing = np.split(missing, [len(answers)])

@@ -1,5 +1,6 @@
 """Rigorous enclosures of Algorithm 1's result, given a bound on the answers' error."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from headwise.models.attention import Attention
 from headwise.models.precise import Evaluator
 from headwise.oracle.calls import Oracle
 from headwise.oracle.gateway import Gateway
+from headwise.oracle.ledger import Observer
 from headwise.precision import ball, log10, mpfs, objects, working
 from headwise.progress import Reporter, reporter
 
@@ -57,6 +59,7 @@ def enclose(
     batch_size: int | None = None,
     rng: Seed = None,
     progress: bool | Reporter | None = None,
+    observer: Observer | None = None,
 ) -> Enclosure:
     """Run Algorithm 1 in ball arithmetic, and prove a bound on every parameter's error.
 
@@ -81,10 +84,16 @@ def enclose(
     with working(digits):
         error = objects([arb(0, bound * (1 + 1e-9))])  # a decimal bound may have been rounded down
 
-    with reporter(progress) as report:
+    with ExitStack() as stack:
         access = Gateway(
-            oracle, dim, max_queries=max_queries, batch_size=batch_size, report=report
+            oracle,
+            dim,
+            max_queries=max_queries,
+            batch_size=batch_size,
+            report=stack.enter_context(reporter(progress)),
+            observer=observer,
         ).access
+        stack.enter_context(access.ledger.noting_queries())
         schedule, prover = draw_schedule(access.dim, heads, t, generator, direct=direct), Prover()
 
         def ask(X: Array) -> Array:
@@ -101,7 +110,7 @@ def enclose(
         X = np.sqrt(abs(t) * query_size(t)) * generator.standard_normal((HELD_OUT, 3, access.dim))
         held_out = ask(X)
 
-    with working(digits):
+    with working(digits), access.ledger.noting_queries():
         scoring, linear = parameters(schedule, reading)
         evaluate = Evaluator(scoring, reading.v[..., None], linear[:, None])
         if not all(evaluate(x)[0].overlaps(y) for x, y in zip(X, held_out, strict=True)):

@@ -28,6 +28,14 @@ ADVICE = (
 
 
 def solve_plan(plan: Plan, written: list[Decimal], tol: float | None) -> Recovery:
+    try:
+        return _solved(plan, written, tol)
+    except RecoveryError as error:
+        error.queries = plan.count
+        raise
+
+
+def _solved(plan: Plan, written: list[Decimal], tol: float | None) -> Recovery:
     answers, schedule = balls(objects(written)), plan.schedule
 
     def ask(X: Array) -> Array:

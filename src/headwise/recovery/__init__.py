@@ -8,6 +8,7 @@ from headwise.checking.verdict import CHECK_LENGTH
 from headwise.learners.protocol import Learner
 from headwise.models.attention import Attention, unwrap
 from headwise.oracle.calls import Oracle
+from headwise.oracle.ledger import Observer
 from headwise.progress import Reporter
 from headwise.recovery import tasks
 from headwise.recovery.result import Recovery
@@ -30,6 +31,7 @@ def recover(
     batch_size: int | None = None,
     rng: Seed = None,
     progress: bool | Reporter | None = None,
+    observer: Observer | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
 ) -> Recovery:
@@ -52,6 +54,7 @@ def recover(
         batch_size: the most sequences in one call. None: about 2 MB of them.
         rng: a seed or a NumPy generator.
         progress: None for a bar on a terminal only, False, True, or a callback.
+        observer: called with copies of (stage, X, answers) for every batch that is counted.
         checkpoint: a file that keeps every answer, so that the same call carries on after a stop.
         executor: a `concurrent.futures.Executor` or a Dask client, to spread the work over.
             Threads share one oracle, and so do the threads of one Dask worker.
@@ -84,6 +87,7 @@ def recover_from_block(
     batch_size: int | None = None,
     rng: Seed = None,
     progress: bool | Reporter | None = None,
+    observer: Observer | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
 ) -> Recovery:
@@ -113,6 +117,7 @@ def recover_transformer(
     batch_size: int | None = None,
     rng: Seed = None,
     progress: bool | Reporter | None = None,
+    observer: Observer | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
 ) -> Recovery:
@@ -141,6 +146,7 @@ def recover_from_labels(
     batch_size: int | None = None,
     rng: Seed = None,
     progress: bool | Reporter | None = None,
+    observer: Observer | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
 ) -> Recovery:
@@ -165,6 +171,7 @@ def verify(
     batch_size: int | None = None,
     rng: Seed = None,
     progress: bool | Reporter | None = None,
+    observer: Observer | None = None,
 ) -> Recovery:
     """Run `recover`'s probe and check on a model from anywhere. The keywords are `recover`'s.
 

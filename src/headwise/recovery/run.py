@@ -15,6 +15,7 @@ from headwise.learners.protocol import Learner, Outline
 from headwise.oracle.calls import Oracle
 from headwise.oracle.checkpoint import Checkpoint
 from headwise.oracle.gateway import SHORTEST_LIMIT, Gateway
+from headwise.oracle.ledger import Observer
 from headwise.oracle.workers import Workers
 from headwise.progress import Reporter, reporter
 from headwise.recovery.methods import able, methods_for
@@ -44,6 +45,7 @@ def started(
     batch_size: int | None = None,
     rng: Seed = None,
     progress: bool | Reporter | None = None,
+    observer: Observer | None = None,
     method: Learner | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
@@ -66,9 +68,11 @@ def started(
             max_queries=max_queries,
             batch_size=batch_size,
             report=stack.enter_context(reporter(progress)),
+            observer=observer,
             labels=labels,
             readout_seed=readout_seed,
         )
+        stack.enter_context(gateway.ledger.noting_queries())
         dim = gateway.domain.dim
         if task != "verify":
             able(methods, Outline(dim, max_norm=gateway.domain.norm, heads=claims.heads))
