@@ -37,6 +37,9 @@ def my_oracle(plan, answers):
 @pytest.mark.parametrize("page", sorted(COMMANDS))
 def test_commands_succeed(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for code in EXAMPLES.get(page, []):
+        if name := re.match(r"# (\w+\.py)\n", code):  # the page has the reader save this one
+            Path(name[1]).write_text(code, encoding="utf-8")
     for line in "".join(COMMANDS[page]).splitlines():
         program, _, arguments = line.partition(" ")
         if program == "headwise":

@@ -20,7 +20,8 @@ ALLOWED = {
     "learners": {"models", "oracle", "probing", "least_squares"},
     "checking": {"models", "oracle", "probing", "least_squares"},
     "recovery": {"models", "oracle", "probing", "learners", "checking"},
-    "paper": {"models", "oracle", "probing", "learners", "checking", "recovery"},
+    "sweeping": {"models", "oracle", "learners", "recovery"},
+    "paper": {"models", "oracle", "probing", "learners", "checking", "recovery", "sweeping"},
     "auditing": {"models", "oracle", "learners", "recovery"},
     "cli": {
         "models",
@@ -29,6 +30,7 @@ ALLOWED = {
         "learners",
         "checking",
         "recovery",
+        "sweeping",
         "paper",
         "auditing",
     },
@@ -85,7 +87,9 @@ def test_heavy_libraries_stay_in_the_adapters():
     }
 
 
-@pytest.mark.parametrize("path", ["recovery/driver.py", "recovery/run.py", "auditing", "checking"])
+@pytest.mark.parametrize(
+    "path", ["recovery/driver.py", "recovery/run.py", "sweeping", "auditing", "checking"]
+)
 def test_no_method_is_named_outside_the_table(path):
     names = tuple(f".{type(method).__name__}" for method in DEFAULTS)
     used = [name for name in imports(SOURCE / path) if name.startswith("headwise.learners")]

@@ -35,6 +35,7 @@ from headwise.recovery import (
     verify,
 )
 from headwise.recovery.result import Recovery
+from headwise.sweeping import sweep
 
 __version__ = "0.1.0"
 
@@ -71,5 +72,6 @@ __all__ = [
     "recover_from_labels",
     "recover_transformer",
     "substitute",
+    "sweep",
     "verify",
 ]

@@ -47,11 +47,11 @@ def dimension(given: int | None, declared: object) -> int:
     return dim
 
 
-def tolerance(value: object) -> float:
+def tolerance(value: object, name: str = "tol") -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"tol must be a number, not {value!r}")
+        raise TypeError(f"{name} must be a number, not {value!r}")
     if not 0 <= float(value) < math.inf:
-        raise ValueError(f"tol must be finite and not negative, not {value}")
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
     return float(value)
 
 

@@ -1,9 +1,13 @@
-"""Progress reports, and the bar that shows them."""
+"""Progress reports, and the bars that show them."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import rich.progress
 
 
 @dataclass(frozen=True)
@@ -16,33 +20,54 @@ class Progress:
 
 
 Reporter = Callable[[Progress], object]
+Callback = Callable[[Any], object]
 
 
 @contextmanager
 def reporter(progress: bool | Reporter | None) -> Iterator[Reporter]:
     """The callback that a `progress` argument stands for."""
+    yield from _callback(progress, _query_bar())
+
+
+@contextmanager
+def counter(progress: bool | Callback | None, runs: int) -> Iterator[Callback]:
+    """Like `reporter`, for a callback that is called once after each of so many runs."""
+    yield from _callback(progress, _run_bar(runs))
+
+
+def _callback(progress: bool | Callback | None, bar: Iterator[Callback]) -> Iterator[Callback]:
     if callable(progress):
         yield progress
     elif progress is not None and not isinstance(progress, bool):
         raise TypeError(f"progress must be None, True, False or a callable, not {progress!r}")
     elif progress or (progress is None and sys.stderr is not None and sys.stderr.isatty()):
-        yield from _bar()
+        yield from bar
     else:
         yield lambda _: None
 
 
-def _bar() -> Iterator[Reporter]:
+def _bar(count: str) -> "rich.progress.Progress":
     from rich import console, progress  # slow to import, and most programs show no bar
 
-    with progress.Progress(
+    return progress.Progress(
         "{task.description}",
         progress.BarColumn(),
-        "{task.completed:,.0f} queries,",
+        count,
         progress.TimeRemainingColumn(),
         "left",
         console=console.Console(stderr=True),
         redirect_stdout=False,
-    ) as bar:
+    )
+
+
+def _run_bar(runs: int) -> Iterator[Callback]:
+    with _bar("{task.completed:,.0f} of {task.total:,.0f} runs,") as bar:
+        task = bar.add_task("sweep", total=runs)
+        yield lambda _: bar.advance(task)
+
+
+def _query_bar() -> Iterator[Reporter]:
+    with _bar("{task.completed:,.0f} queries,") as bar:
         task = bar.add_task("probe", total=None)
 
         def show(now: Progress) -> None:

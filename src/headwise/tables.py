@@ -20,6 +20,11 @@ def html_table(header: Sequence[str], rows: Rows) -> str:
     return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
 
 
+def printable(text: str) -> str:
+    """A user's text on one line, with whatever a terminal would obey spelt out."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
 def _cells(rows: Rows) -> list[list[str]]:
     return [list(map(_cell, row)) for row in rows]
 

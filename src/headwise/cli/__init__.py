@@ -11,6 +11,7 @@ from headwise.cli.demo import demo
 from headwise.cli.offline import plan, solve
 from headwise.cli.recover import recover
 from headwise.cli.reproduce import reproduce
+from headwise.cli.sweep import sweep
 
 app = typer.Typer(
     help="Recover the heads of an attention layer from its outputs on chosen inputs.",
@@ -18,7 +19,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (demo, recover, compare, audit, plan, solve, reproduce):
+for command in (demo, recover, compare, audit, sweep, plan, solve, reproduce):
     app.command()(command)
 
 

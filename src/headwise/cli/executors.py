@@ -7,8 +7,14 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
+from typing import Annotated
+
+from typer import Option
 
 from headwise.extras import require
+
+Workers = Annotated[int | None, Option(min=1, help="Spread over so many processes.")]
+Scheduler = Annotated[str | None, Option(help="Spread over this Dask scheduler.")]
 
 THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
@@ -38,8 +44,15 @@ def _local(workers: int) -> Iterator[Executor]:
     os.environ.update(dict.fromkeys(THREADS, str(share)))  # each worker reads these as it starts
     try:
         context = multiprocessing.get_context("spawn")
+        others = set(multiprocessing.active_children())
         with ProcessPoolExecutor(workers, context, _start_worker) as pool:
-            yield pool
+            try:
+                yield pool
+            except KeyboardInterrupt:  # or the pool would wait for tasks that may take hours
+                pool.shutdown(wait=False, cancel_futures=True)
+                for worker in set(multiprocessing.active_children()) - others:
+                    worker.terminate()
+                raise
     finally:
         for name, value in before.items():
             del os.environ[name]

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from headwise.checking.verdict import CHECK_LENGTH
-from headwise.cli.executors import executor_for
+from headwise.cli.executors import Scheduler, Workers, executor_for
 from headwise.cli.output import AsJson, Output, Seed, reporting, require_writable
 from headwise.cli.targets import (
     BatchSize,
@@ -57,8 +57,8 @@ def recover(
     checkpoint: Annotated[
         Path | None, Option(help="Keep every answer here, and carry on from it.")
     ] = None,
-    workers: Annotated[int | None, Option(min=1, help="Spread over so many processes.")] = None,
-    scheduler: Annotated[str | None, Option(help="Spread over this Dask scheduler.")] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
     seed: Seed = None,
     as_json: AsJson = False,
 ) -> None:

@@ -11,6 +11,7 @@ from typer import Option
 from headwise.cli.output import AsJson, reporting
 from headwise.paper import experiments
 from headwise.paper.experiments import PAPER_BINARY64, PAPER_LARGEST, SIZES
+from headwise.sweeping.layers import papers_queries
 
 QUICK, FULL = 5, 100
 
@@ -39,7 +40,7 @@ def reproduce(
         report.table(
             ["(d, H)", "paper's count", "our queries", "our successes", "our worst error"],
             [
-                [(d, H), 4 * H * d * d - 2 * H + 1, x.learning_queries, _of(x), x.worst_error]
+                [(d, H), papers_queries(d, H), x.learning_queries, _of(x), x.worst_error]
                 for (d, H), x in exact.items()
             ],
         )

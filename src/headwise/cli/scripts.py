@@ -26,10 +26,11 @@ def run_script(file: Path) -> dict[str, Any]:
         raise OracleError(f"Running {file} raised {error!r}.") from error
 
 
-def named_in_script(target: str, run: Runner = run_script) -> object:
+def named_in_script(target: str, run: Runner = run_script, classes: bool = False) -> object:
     file, _, name = target.rpartition(":")
     if ".py:" not in target or not name:
-        raise ValueError(f"name the callable in the file, as in {target.rstrip(':')}:oracle")
+        example = "MyLearner" if classes else "oracle"
+        raise ValueError(f"name the callable in the file, as in {target.rstrip(':')}:{example}")
     steps = name.split(".")
     if not all(steps) or "[" in name or "(" in name:
         raise ValueError(f"{name!r} must be names and indices with dots between, as in a.b.0.c")
@@ -45,7 +46,7 @@ def named_in_script(target: str, run: Runner = run_script) -> object:
                 f"{file}:{'.'.join(steps[:count])}, of type {type(found).__name__}, "
                 f"has no part {step!r}: {error!r}"
             ) from error
-    if isinstance(found, type):
+    if isinstance(found, type) and not classes:
         raise ValueError(
             f"{target} is a class, and an instance is needed. Add a line such as "
             f"`layer = {found.__name__}(...)` to the file, and name {file}:layer."

@@ -31,7 +31,7 @@ def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> F
         raise ValueError(f"a plot shows at most {MAX_HEADS} heads, and this has {len(pairs)}")
     rotary = any(head.rotary for head in ours + theirs)
     columns = (2 if reference is None else 4) + rotary
-    figure = _Shown((3.2 * columns, 2.6 * max(len(pairs), 1)), layout="constrained")
+    figure = Shown((3.2 * columns, 2.6 * max(len(pairs), 1)), layout="constrained")
     if title := _title(model, reference, CHARACTERS * columns):
         figure.suptitle(title, fontsize="medium")
         figure.set_figheight(figure.get_figheight() + 0.2 * len(title.splitlines()))
@@ -82,7 +82,7 @@ def _heads(model: Model) -> tuple[Head, ...]:
     return attention_of(model).rounded.heads
 
 
-class _Shown(Figure):
+class Shown(Figure):
     def _repr_png_(self) -> bytes:
         """A notebook draws a plain figure only after pyplot has been imported."""
         self.savefig(buffer := BytesIO(), format="png")

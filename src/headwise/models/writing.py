@@ -23,6 +23,8 @@ def write_whole(path: Path, chunks: Iterable[bytes]) -> None:
 
 def try_writing(path: Path) -> None:
     """Raise now if `write_whole` could not start, and leave nothing behind."""
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "Is a folder; name a file to write", str(path))
     # Not `tempfile`: on Windows it takes a refusal for a name in use, and tries other names.
     with _draft_for(path) as draft:
         draft.touch(exist_ok=False)

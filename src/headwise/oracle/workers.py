@@ -53,16 +53,20 @@ class _Flight:
         return isinstance(result := self.future.result(), str) and result == ABSENT
 
 
+def as_executor(given: object) -> Executor:
+    executor = given.get_executor() if hasattr(given, "get_executor") else given  # a Dask client
+    if not isinstance(executor, Executor):
+        raise TypeError(
+            f"executor must be a concurrent.futures.Executor or a Dask client, not {given!r}"
+        )
+    return executor
+
+
 class Workers:
     """Pickle serves here only as every executor uses it: between one user's own processes."""
 
     def __init__(self, executor: Executor, caller: Caller) -> None:
-        if hasattr(executor, "get_executor"):  # a Dask client
-            executor = executor.get_executor()
-        if not isinstance(executor, Executor):
-            raise TypeError(
-                f"executor must be a concurrent.futures.Executor or a Dask client, not {executor!r}"
-            )
+        executor = as_executor(executor)
         self._executor, self._caller, self._token = executor, caller, secrets.token_hex(16)
         self.count, self._sent, self._number = _size(executor), False, 0
 

@@ -1,0 +1,117 @@
+"""One method on one hidden layer, and the row that it gives."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from headwise.errors import RecoveryError
+from headwise.learners.protocol import Learner
+from headwise.models.attention import Attention
+from headwise.models.comparison import compare, distance
+from headwise.oracle.calls import Oracle
+from headwise.oracle.ledger import Ledger
+from headwise.recovery.failures import HINT
+from headwise.recovery.result import Recovery
+from headwise.recovery.run import started
+from headwise.recovery.tasks import find_attention
+from headwise.sweeping.layers import Family, oracle_of
+from headwise.sweeping.precisions import Precision
+
+PROMISED = 10  # the factor in a result's promises, which docs/guarantees.md states
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One run. docs/sweep.md defines the fields. The errors are None if it gave no model."""
+
+    method: str
+    kind: str
+    dim: int
+    heads: int
+    outputs: int
+    precision: str
+    seed: int
+    trial: int
+    success: bool = False
+    verified: bool = False
+    error: float | None = None
+    uncertainty: float | None = None
+    distance: float | None = None
+    broken_promise: bool = False
+    queries: int
+    learning_queries: int
+    tokens: int
+    seconds: float
+    failure: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    """All that fixes one run, so that any worker can make it."""
+
+    method: str
+    learner: Learner | None
+    family: Family
+    precision: Precision
+    seed: int
+    number: int
+    max_error: float
+    tell_heads: bool
+    options: dict[str, Any]  # for `recover`
+
+    def __call__(self) -> Row:
+        family = self.family
+        # Separate streams, so that a learner's generator tells it nothing of the layer.
+        entropy = [self.seed, family.dim, family.heads, self.number]
+        hiding, learning, noise = np.random.default_rng(entropy).spawn(3)
+        truth = family.draw(hiding, self.precision.dtype)
+        oracle = oracle_of(truth, family.kind, self.precision, noise)
+        start = time.perf_counter()
+        result, ledger, failure = self._recovered(oracle, learning)
+        return Row(
+            method=self.method,
+            **vars(family),
+            precision=self.precision.name,
+            seed=self.seed,
+            trial=self.number,
+            seconds=time.perf_counter() - start,
+            queries=ledger.queries,
+            learning_queries=ledger.by_stage["learn"],
+            tokens=ledger.tokens,
+            failure=" ".join(failure.split()),
+            **(self._judged(result, truth) if result else {}),
+        )
+
+    def _recovered(
+        self, oracle: Oracle, rng: np.random.Generator
+    ) -> tuple[Recovery | None, Ledger, str]:
+        """The result or the best rejected model, the counts, and the reason for a failure."""
+        heads, ledger = self.family.heads if self.tell_heads else None, Ledger()
+        options: dict[str, Any] = self.options | {
+            "heads": heads,
+            "method": self.learner,
+            "rng": rng,
+        }
+        try:
+            with started("attention", oracle, self.family.dim, progress=False, **options) as run:
+                ledger = run.gateway.ledger
+                return find_attention(run), ledger, ""
+        except (Exception, SystemExit) as error:  # a fault in one method must not end the sweep
+            best = error.partial if isinstance(error, RecoveryError) else None
+            return best, ledger, f"{type(error).__name__}: {str(error).replace(HINT, '')}"
+
+    def _judged(self, result: Recovery, truth: Attention) -> dict[str, Any]:
+        found = compare(result.model, truth)
+        error = np.inf if found.unmatched else max((x.error for x in found.matched), default=0.0)
+        broken = any(x.error > PROMISED * result.uncertainty[x.a] for x in found.matched)
+        broken |= any(x.effect > PROMISED * result.error for x in found.unmatched)
+        return {
+            "success": result.verified and bool(error <= self.max_error),
+            "verified": result.verified,
+            "error": float(error),
+            "uncertainty": float(result.uncertainty.max(initial=0)),
+            "distance": distance(result.model, truth),
+            "broken_promise": result.verified and broken,
+        }
