@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -8,9 +10,10 @@ import pytest
 from commands import run, run_json
 from reference import Counted, oracle, weights
 
-from headwise import Attention, OracleError, audit, recover
+from headwise import Attention, Audit, OracleError, Row, __version__, audit, recover
 
 HOSTILE = '</title><script>document.body.remove()</script><img src="x">{{ 7 * 7 }}'
+JARGON = r"\b(Fit|Isolation|Separation|soft|promises?|tol|partial)\b"
 
 
 def quiet(target, dim, **options):
@@ -39,12 +42,33 @@ def test_outcomes_and_costs(small):
         counted.queries,
         pytest.approx(counted.largest_norm),
     )
+    assert "too coarse" in found.rows[3].detail
     assert "Dropout" not in found.rows[3].detail
+    assert f"recovery took {found.rows[0].queries:,}." in found.rows[5].detail
     assert found.rows[4].largest_norm <= 3
     assert found.rows[5].queries <= 300
     cost, asked = told[0]
     assert asked == 0
     assert int(cost.split("at most ")[1].split()[0].replace(",", "")) >= found.queries
+
+
+def test_the_verdict(small):
+    found, _, told = small
+    assert isinstance(found, Audit)
+    assert isinstance(found.rows[0], Row)
+    assert [x.finding for x in found.rows] == [*["leaks"] * 3, "no conclusion", "leaks", "stopped"]
+    data = json.loads(json.dumps(found.to_dict()))
+    assert (data["verdict"], data["seed"], data["version"]) == ("leaks", 0, __version__)
+    assert data["recommended"] == ["At most 300 queries"]
+    assert "narrower type; defences together" in data["untried"]
+    assert "No setting without a query budget" in data["advice"][0]
+    assert told[2][0].startswith("Expect about")
+
+
+def test_the_recorded_seed_repeats_an_audit():
+    target, options = oracle(weights(3, 1, 0)), {"noise": [1e-5], "tell": lambda _: None}
+    first = audit(target, 3, rng=np.random.default_rng(1), **options)
+    assert audit(target, 3, rng=first.seed, **options).rows == first.rows
 
 
 def test_the_change_in_normal_outputs_is_on_the_users_inputs():
@@ -62,13 +86,18 @@ def test_a_size_limit_is_never_a_defence():
     assert "stopped" not in " ".join(found.summary())
     cut = quiet(oracle(weights(3, 2, 0)), 3, decimals=[4], limit=200)
     assert {row.outcome for row in cut.rows} == {"not attempted"}
+    assert (cut.verdict, cut.recommended) == ("no conclusion", ())
+    assert all("limit of 200" in row.reason and row.detail for row in cut.rows)
 
 
 def test_isolation_failing_alone_is_no_defence():
     target = oracle(weights(4, 3, 0))
-    wide = quiet(lambda X: target(X)[:, None].repeat(1, 100), 4, decimals=[1])
+    wide = quiet(lambda X: target(X)[:, None].repeat(1, 100), 4, decimals=[0], noise=[0.01])
     assert wide.rows[1].outcome == "not attempted"
-    assert "too large for our method" in wide.summary()[1]
+    assert "too large for our method" in wide.summary()[2]
+    exposed = wide.rows[2]
+    assert (exposed.outcome, exposed.finding, exposed.heads) == ("not recovered", "leaks", 3)
+    assert "3 of 3 heads" in wide.summary()[1]
 
 
 def test_a_budget_that_only_cuts_the_check_gives_the_heads_away():
@@ -79,14 +108,24 @@ def test_a_budget_that_only_cuts_the_check_gives_the_heads_away():
         ("not recovered", 2),
         ("not recovered", None),
     ]
+    assert [x.finding for x in found.rows[1:]] == ["leaks", "stopped"]
+    assert found.recommended == (found.rows[2],)
     assert "given away" in found.summary()[1]
     assert "stopped" not in " ".join(found.summary())
+
+
+def test_heads_leak_even_if_the_audits_limit_cuts_the_run():
+    target = oracle(weights(3, 2, 0))
+    needed = [row.queries for row in quiet(target, 3, max_norm=[8]).rows]
+    assert needed[0] < needed[1]
+    row = quiet(target, 3, max_norm=[8], limit=needed[1] - 1).rows[1]
+    assert (row.outcome, row.finding, row.heads) == ("not recovered", "leaks", 2)
 
 
 def test_an_oracle_that_dies_costs_only_the_later_rows():
     counted = Counted(oracle(weights(3, 2, 0)))
     found = quiet(lambda X: counted(X) if counted.queries < 1200 else 1 / 0, 3)
-    assert [row.outcome for row in found.rows] == ["recovered"] + ["not attempted"] * 10
+    assert [row.outcome for row in found.rows] == ["recovered"] + ["not attempted"] * 15
     assert "the oracle failed" in found.summary()[1]
     assert "ZeroDivisionError" in found.rows[-1].detail
 
@@ -95,6 +134,7 @@ def test_a_recovery_counts_though_the_first_one_failed():
     target = oracle(weights(3, 2, 0))
     found = quiet(lambda X: target(X) if np.abs(X).max() < 20 else 1 / 0, 3, max_norm=[8])
     assert [(x.outcome, x.heads) for x in found.rows] == [("not attempted", None), ("recovered", 2)]
+    assert found.verdict == "leaks"
     assert "did not stop recovery: token norms up to 8" in found.summary()[1]
 
 
@@ -109,6 +149,7 @@ def test_a_head_that_rounding_hides_is_counted():
 def test_a_failure_is_a_row_but_a_broken_oracle_is_an_error():
     found = quiet(lambda X: np.tanh(X[:, -1, 0]), 3, decimals=[3])
     assert "even with no defence" in found.summary()[0]
+    assert (found.verdict, found.recommended) == ("no conclusion", ())
     with pytest.raises(OracleError, match="expected"):
         quiet(lambda X: X, 3)
 
@@ -121,6 +162,13 @@ def test_a_failure_is_a_row_but_a_broken_oracle_is_an_error():
         {"noise": [-1]},
         {"max_norm": [np.inf]},
         {"inputs": [[1]]},
+        {"block": "yes"},
+        {"dtypes": ["int8"]},
+        {"dtypes": "float16"},
+        {"combined": {"noise": 0.1}},
+        {"combined": [("noise", 0.1)]},
+        {"combined": [{"noise": 0.1, "dropout": 0.1}]},
+        {"combined": True, "noise": [0.1, 0.2]},
     ],
 )
 def test_bad_sweeps_cost_nothing(bad):
@@ -138,7 +186,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
-        self.sources += [value for name, value in attributes if name in ("src", "href")]
+        self.sources += [value for name, value in attributes if name in ("src", "srcset", "href")]
 
     def handle_data(self, data):
         self.text += data
@@ -162,10 +210,27 @@ def test_the_report_stands_alone_and_names_stay_text(browser, small, tmp_path):
     page = Page(in_chromium(path) if browser else path.read_text(encoding="utf-8"))
     assert page.text.count(HOSTILE) == 2
     assert "script" not in page.tags
-    assert [source[:15] for source in page.sources] == ["data:image/png;"]
+    assert [source[:15] for source in page.sources] == ["data:image/png;"] * 2
     assert page.tags.count("tr") == 1 + len(small[0].rows)
     for words in ("not proof of safety", "real-valued tokens", f"{small[0].largest_norm:.1e}"):
         assert words in page.text
+    assert page.text.index("This layer leaks") < page.text.index("What to do")
+    assert not re.search(JARGON, page.text)
+
+
+def test_a_layer_that_defeats_every_method_is_not_called_safe():
+    W, v = (weights(3, 1, 0)[name][0] for name in "Wv")
+
+    def capped(X):
+        scores = np.exp(np.tanh(np.einsum("bni,ij,bj->bn", X, W, X[:, -1])))
+        return (scores * (X @ v)).sum(axis=1) / scores.sum(axis=1)
+
+    found = quiet(capped, 3, max_queries=[200])
+    assert (found.verdict, found.recommended) == ("not recovered", ())
+    assert [row.finding for row in found.rows] == ["no conclusion"] * 2
+    assert "A cap on the scores" in found.summary()[0]
+    assert "does not show that it is safe" in found.summary()[0]
+    assert not re.search(JARGON, json.dumps(found.to_dict()))
 
 
 def test_the_command_line(tmp_path, monkeypatch):
@@ -177,6 +242,8 @@ def test_the_command_line(tmp_path, monkeypatch):
     )
     assert [row["outcome"] for row in found["rows"]] == ["recovered", "not recovered", "recovered"]
     assert f"{found['rows'][0]['queries']:,}" in (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert found["verdict"] == "leaks"
+    assert "pairs such as" in run("audit hidden.safetensors --combined float16", 2).stderr
     assert "whole numbers" in run("audit hidden.safetensors --decimals 0.5", 2).stderr
     assert "not 10,000" in run("audit hidden.safetensors --max-queries 100,000", 2).stderr
     assert "numpy.save" in run("audit hidden.safetensors --inputs a.html", 2).stderr

@@ -22,7 +22,7 @@ ALLOWED = {
     "recovery": {"models", "oracle", "probing", "learners", "checking"},
     "sweeping": {"models", "oracle", "learners", "recovery"},
     "paper": {"models", "oracle", "probing", "learners", "checking", "recovery", "sweeping"},
-    "auditing": {"models", "oracle", "learners", "recovery"},
+    "auditing": {"models", "oracle", "probing", "learners", "recovery"},
     "cli": {
         "models",
         "oracle",

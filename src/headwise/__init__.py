@@ -5,7 +5,9 @@ from headwise.adapters.pretrained import from_pretrained
 from headwise.adapters.substitution import substitute
 from headwise.adapters.torch import from_torch
 from headwise.adapters.weights import read_weights
-from headwise.auditing.trials import audit
+from headwise.auditing.findings import Audit
+from headwise.auditing.rows import Row
+from headwise.auditing.running import audit
 from headwise.errors import (
     BudgetExceeded,
     CheckpointError,
@@ -41,6 +43,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Attention",
+    "Audit",
     "BudgetExceeded",
     "CheckpointError",
     "Fit",
@@ -53,6 +56,7 @@ __all__ = [
     "Problem",
     "Recovery",
     "RecoveryError",
+    "Row",
     "Separation",
     "Setback",
     "Transformer",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -106,10 +107,10 @@ class TorchOracle:
         self._every_position: bool | None = None
         self.dim = part.dim if part else dim or _input_width(original)
         with torch.inference_mode(False), torch.no_grad(), plain_settings(like.device):
-            copy = Copy(original)
-            self._module, self._compiled = copy.module, copy.compiled
+            copied = Copy(original)
+            self._module, self._compiled = copied.module, copied.compiled
             X = self._confirm_copy(original)
-            copy.prepare(dtype, device)
+            copied.prepare(dtype, device)
             self._asked, self._device = dtype, device or like.device
             if dtype in (torch.float32, torch.float64) and not part:
                 self._default = dtype  # for the tensors that a forward makes without naming a type
@@ -124,6 +125,21 @@ class TorchOracle:
         readout_vector(self._readout, output.shape[1])
         # Not a BLAS call, whose idle threads would spin and slow the layer's own.
         return dots(output, self._readout)
+
+    def in_type(self, dtype: object) -> TorchOracle:
+        """The same layer, with its weights converted to another type, and computing in it."""
+        import torch
+
+        from headwise.adapters.copies import Copy
+
+        twin = copy(self)
+        with torch.inference_mode(False):
+            converted = Copy(self._module)
+            converted.prepare(asked := float_type(dtype), None)
+        twin._module, twin._asked = converted.module, asked
+        if self._default and asked in (torch.float32, torch.float64):
+            twin._default = asked
+        return twin
 
     def run(self, X: Array, forward: Forward | None = None) -> Any:
         """The last token's output as a tensor, or what `forward(copy, tokens)` returns."""

@@ -1,1 +1,1 @@
-"""What rounding, noise and limits do to recovery, and what they cost in normal use."""
+"""Whether a layer leaks its heads, which defences stop that, and what they cost in normal use."""

@@ -1,105 +1,70 @@
-"""The defences that an audit tries, one at a time."""
+"""The defences, and the settings that hold one or more of them."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
-from numbers import Real
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
-import numpy as np
-
-from headwise.arguments import largest_norm, whole
-from headwise.arrays import Array
-from headwise.oracle.domain import Domain
-
-Kind = Literal["none", "decimals", "noise", "max_norm", "max_queries"]
-
-MAX_SETTINGS = 200
+BITS = {"float32": 24, "float16": 11, "bfloat16": 8}  # in each type's significand
 NAMES = {
-    "none": "No defence",
-    "decimals": "Outputs rounded to {:d} decimals",
-    "noise": "Noise of {:g} added",
-    "max_norm": "Token norms up to {:g}",
-    "max_queries": "At most {:,d} queries",
+    "dtype": "computing in {}",
+    "noise": "noise of {:g} added",
+    "decimals": "outputs rounded to {:d} decimals",
+    "max_norm": "token norms up to {:g}",
+    "max_queries": "at most {:,d} queries",
 }
+IMITATED = "inputs and outputs rounded to {}"
 
 
 @dataclass(frozen=True)
 class Setting:
-    kind: Kind
-    value: float = 0
+    """A way to serve the layer. None leaves that defence out."""
 
-    def __str__(self) -> str:
-        name = NAMES[self.kind].format(self.value)
-        return name.replace(" 1 decimals", " 1 decimal").replace(" 1 queries", " 1 query")
+    dtype: str | None = None
+    noise: float | None = None
+    decimals: int | None = None
+    max_norm: float | None = None
+    max_queries: int | None = None
+
+    @property
+    def defences(self) -> dict[str, Any]:
+        return {kind: value for kind, value in asdict(self).items() if value is not None}
+
+    @property
+    def kind(self) -> str:
+        return "combined" if len(self.defences) > 1 else next(iter(self.defences), "none")
+
+    @property
+    def value(self) -> float:
+        """The one defence's size, or else the number of defences."""
+        if self.kind in ("none", "combined"):
+            return len(self.defences)
+        size: float = BITS[self.dtype] if self.dtype else self.defences[self.kind]
+        return size
 
     @property
     def coarsens(self) -> bool:
-        return self.kind in ("decimals", "noise")
+        return (self.dtype, self.noise, self.decimals) != (None, None, None)
 
-    @property
-    def budget(self) -> float:
-        return self.value if self.kind == "max_queries" else math.inf
+    def within(self, limit: int) -> int:
+        """The most queries that a recovery may ask."""
+        return min(self.max_queries or limit, limit)
 
-    @property
-    def max_norm(self) -> float:
-        return self.value if self.kind == "max_norm" else math.inf
-
-    def inputs(self, X: Array) -> Array:
-        return Domain(X.shape[-1], self.max_norm).project(X)
-
-    def outputs(self, answers: Array, rng: np.random.Generator) -> Array:
-        if self.kind == "decimals":
-            return np.round(answers, int(self.value))
-        return rng.normal(answers, self.value) if self.kind == "noise" else answers
+    def name(self, imitated: bool) -> str:
+        """With `imitated`, the layer cannot be made to compute in another type."""
+        names = NAMES | {"dtype": IMITATED} if imitated else NAMES
+        parts = [names[kind].format(value) for kind, value in self.defences.items()]
+        name = " + ".join(parts).capitalize() or "No defence"
+        return name.replace(" 1 decimals", " 1 decimal").replace(" 1 queries", " 1 query")
 
 
-def sweep(
-    dim: int,
-    decimals: Iterable[int] | None,
-    noise: Iterable[float] | None,
-    max_norm: Iterable[float] | None,
-    max_queries: Iterable[int] | None,
-) -> list[Setting]:
-    """The defaults apply only if no sweep is chosen at all."""
-    if decimals is noise is max_norm is max_queries is None:
-        usual = round(math.sqrt(dim))  # the norm of a standard normal token
-        decimals, noise, max_norm = (5, 3, 1), (1e-4, 1e-2), (4 * usual, usual)
-        max_queries = 100_000, 10_000, 1_000
-    settings = [
-        Setting("none"),
-        *(Setting("decimals", _decimals(x)) for x in _listed("decimals", decimals)),
-        *(Setting("noise", _deviation(x)) for x in _listed("noise", noise)),
-        *(Setting("max_norm", _finite(largest_norm(x))) for x in _listed("max_norm", max_norm)),
-        *(
-            Setting("max_queries", whole("max_queries", x, 1))
-            for x in _listed("max_queries", max_queries)
-        ),
-    ]
-    if len(settings) > MAX_SETTINGS:
-        raise ValueError(f"an audit takes at most {MAX_SETTINGS} settings, not {len(settings)}")
-    return list(dict.fromkeys(settings))
+def harshness(kind: str, value: Any) -> float:
+    """It orders the defences of one kind."""
+    if value is None:
+        return -math.inf
+    return float(value if kind == "noise" else -BITS.get(value, value))
 
 
-def _listed(name: str, values: Iterable[object] | None) -> Iterable[object]:
-    if isinstance(values, str) or not isinstance(values, Iterable | None):
-        raise TypeError(f"{name} must be a list of numbers, not {values!r}")
-    return () if values is None else values
-
-
-def _decimals(value: object) -> int:
-    if (decimals := whole("decimals", value, -15)) > 30:
-        raise ValueError(f"decimals must be at most 30, not {decimals}")
-    return decimals
-
-
-def _deviation(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"noise must be a positive standard deviation, not {value!r}")
-    return float(value)
-
-
-def _finite(limit: float) -> float:
-    if limit == math.inf:
-        raise ValueError("max_norm must be finite")
-    return limit
+def includes(harsh: Mapping[str, Any], mild: Mapping[str, Any]) -> bool:
+    """Whether `harsh` has each defence of `mild`, at least as strongly."""
+    return all(harshness(kind, harsh.get(kind)) >= harshness(kind, x) for kind, x in mild.items())

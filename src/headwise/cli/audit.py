@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 import numpy as np
 from typer import Option
 
 from headwise.arrays import Array
-from headwise.auditing import trials
+from headwise.auditing import running
 from headwise.cli.output import AsJson, Seed, reporting, require_writable
 from headwise.cli.targets import (
     Choice,
@@ -26,9 +27,14 @@ from headwise.cli.targets import (
 )
 from headwise.extras import require
 from headwise.models.files import require_contents
+from headwise.oracle.calls import Oracle
 from headwise.oracle.gateway import Gateway
 
 Number = TypeVar("Number", int, float)
+
+TOGETHER = (
+    "Defences together, such as dtype=float16,max_norm=20, or 'harshest'. It may be repeated."
+)
 
 
 def audit(
@@ -40,35 +46,43 @@ def audit(
     scalar: Scalar = False,
     dtype: Dtype = None,
     positions: Positions = None,
+    block: Annotated[bool, Option("--block", help="The target is one pre-norm block.")] = False,
     decimals: Annotated[str | None, Option(help="Roundings to try, such as 5,3,1.")] = None,
     noise: Annotated[str | None, Option(help="Standard deviations of added noise.")] = None,
     max_norm: Annotated[str | None, Option(help="Limits on a token's norm.")] = None,
     max_queries: Annotated[str | None, Option(help="Query budgets.")] = None,
+    dtypes: Annotated[str | None, Option(help="Types to serve in: float16,bfloat16.")] = None,
+    combined: Annotated[list[str] | None, Option(help=TOGETHER)] = None,
     inputs: Annotated[Path | None, Option(help="A .npy file of sequences (batch, n, dim).")] = None,
     limit: Annotated[int | None, Option(help="The most queries for any one setting.")] = None,
     seed: Seed = None,
     as_json: AsJson = False,
 ) -> None:
-    """Report what rounding, noise and limits do to recovery, and to normal outputs."""
+    """Report whether a layer leaks its heads, which defences stop that, and what they cost."""
     with reporting(as_json) as report:
         report.on_interrupt = "An audit cannot be resumed. --limit makes a shorter one."
         require("jinja2", "matplotlib")
         require_writable(output, file_of(target), *filter(None, [inputs]))
+        if block and part is None and kind_of(target) == "pretrained":
+            part = "block"
         oracle = open_target(target, dim, Choice(layer, part, dtype, positions))
         notes = [f"layer {layer or 0}"] * (kind_of(target) == "pretrained")
         notes += [f"the {part}"] * bool(part)
         notes += [f"in {dtype}"] * bool(dtype) + ["at position zero"] * bool(positions)
         notes += ["read along one random direction"] * scalar
         if scalar:
-            access = Gateway(oracle, dim, readout_seed=seed or 0).access
-            oracle, dim = access.ask_unchecked, access.dim
-        found = trials.audit(
+            seed = seed or 0  # so that the report's seed gives the same direction again
+            oracle = _read_along(oracle, dim, seed)
+        found = running.audit(
             oracle,
             dim,
+            block=block or part == "block" or None,
             decimals=_numbers("--decimals", decimals, int),
             noise=_numbers("--noise", noise, float),
             max_norm=_numbers("--max-norm", max_norm, float),
             max_queries=_numbers("--max-queries", max_queries, int),
+            dtypes=None if dtypes is None else dtypes.replace(",", " ").split(),
+            combined=combined == ["harshest"] or list(map(_defences, combined or [])) or None,
             inputs=None if inputs is None else _sequences(inputs),
             limit=limit,
             name=", ".join([target, *notes]),
@@ -79,6 +93,31 @@ def audit(
         found.save(output)
         report.data["output"] = str(output)
         report.lines.append(f"Saved to {output}")
+
+
+def _read_along(oracle: Oracle, dim: int | None, seed: int) -> Oracle:
+    """The output along a random direction. It can change its type if the oracle can."""
+    access = Gateway(oracle, dim, readout_seed=seed).access
+    scalar: Any = partial(access.ask_unchecked)
+    scalar.dim = access.dim
+    if convert := getattr(oracle, "in_type", None):
+        scalar.in_type = lambda dtype: _read_along(convert(dtype), dim, seed)
+    return cast(Oracle, scalar)
+
+
+def _defences(text: str) -> dict[str, Any]:
+    found = {}
+    for pair in text.split(","):
+        kind, _, value = pair.strip().replace("max-", "max_").partition("=")
+        try:
+            found[kind] = {"dtype": str, "decimals": int, "max_queries": int}.get(kind, float)(
+                value
+            )
+        except ValueError:
+            raise ValueError(
+                f"--combined takes pairs such as dtype=float16,max_norm=20, not {text!r}"
+            ) from None
+    return found
 
 
 def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number] | None:

@@ -1,0 +1,88 @@
+"""Which of the settings that were tried to recommend."""
+
+from collections.abc import Sequence
+
+from headwise.auditing.rows import Row, about, percent
+from headwise.auditing.settings import includes
+
+SLACK = 1.5  # changes in the outputs within this factor of the least cost about the same
+ROUGH = 0.5  # a head this close is a rough copy, which more effort would improve
+NO_PROOF = (
+    "This is no proof of safety: our methods failed once, and a better method or more queries may "
+    "succeed."
+)
+
+
+def cheapest(rows: Sequence[Row]) -> list[Row]:
+    """The settings without a budget that stopped every method, and change normal outputs least."""
+    held = [x for x in _held(rows) if "max_queries" not in x.defences]
+    least = min((x.output_change or 0 for x in held), default=0)
+    return _mildest([x for x in held if (x.output_change or 0) <= SLACK * least])
+
+
+def budgets(rows: Sequence[Row]) -> list[Row]:
+    """The same for settings with a budget, whose cost is not in the outputs."""
+    held = _mildest(_held(rows))
+    return [x for x in held if "max_queries" in x.defences]
+
+
+def advice(rows: Sequence[Row]) -> list[str]:
+    if not any(row.finding == "leaks" for row in rows):
+        return ["No head leaked, so this audit cannot show that any defence helps."]
+    best, rationed = cheapest(rows), budgets(rows)
+    if not (best or rationed):
+        return [
+            "None of the settings tried was shown to stop every method, so none is recommended. "
+            "Keep untrusted callers from sending vectors of their own to this layer."
+        ]
+    lines = [_proposal(best) if best else "No setting without a query budget stopped every method."]
+    lines += [
+        f"The margin is thin: under {row.phrase}, one head was only {percent(error)} off."
+        for row in best
+        if (error := row.closest_error) is not None and error < ROUGH
+    ]
+    lines += filter(None, (_averaging(row, rows) for row in best))
+    if rationed:
+        lines.append(
+            f"A query budget stopped every method: {'; or '.join(map(_priced, rationed))}. It "
+            "limits honest users just as much, and holds only if it covers all of an attacker's "
+            "accounts, for as long as the weights are in use."
+        )
+    return [*lines, NO_PROOF]
+
+
+def _held(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.finding == "stopped" and row.output_change is not None]
+
+
+def _mildest(rows: list[Row]) -> list[Row]:
+    return [x for x in rows if not any(y != x and includes(x.defences, y.defences) for y in rows)]
+
+
+def _proposal(rows: list[Row]) -> str:
+    return (
+        "Of the settings that stopped every method, the cheapest in normal use is "
+        f"{'; or '.join(map(_priced, sorted(rows, key=lambda x: x.output_change or 0)))}."
+    )
+
+
+def _averaging(noisy: Row, rows: Sequence[Row]) -> str | None:
+    """What it costs to repeat queries until the noise is as low as in a row that leaked."""
+    others = dict(noisy.defences)
+    if not (noise := others.pop("noise", None)):
+        return None
+    costs = [
+        row.queries * (noise / row.defences["noise"]) ** 2
+        for row in rows
+        if row.finding == "leaks" and "noise" in row.defences and includes(row.defences, others)
+    ]
+    warning = "Noise can be averaged away by repeating each query, so add a query budget."
+    if not costs:
+        return warning
+    return f"{warning} About {about(min(costs))} queries would bring it to a level that leaked."
+
+
+def _priced(row: Row) -> str:
+    if row.output_change:
+        return f"{row.phrase}, which changes outputs by {percent(row.output_change)}"
+    return f"{row.phrase}, which left normal outputs unchanged"

@@ -1,0 +1,49 @@
+"""How many queries an audit may ask, and what it is likely to cost."""
+
+from collections.abc import Sequence
+
+from headwise.auditing.rows import about
+from headwise.auditing.settings import Setting
+
+# Our methods give up by themselves before LEAST queries on most layers. A run that is cut short
+# says nothing, so the limit is only a backstop.
+LEAST, FACTOR = 2_000_000, 5
+# Coarse answers are averaged, and a failure is retried. docs/audit.md has the measurements.
+COARSE = 3, 25  # their cost, as a multiple of the undefended recovery's
+
+
+def first_limit(dim: int) -> int:
+    return max(LEAST, 16 * dim * dim)
+
+
+def later_limit(first: int, needed: int) -> int:
+    """For the defences, once the layer has been recovered from `needed` queries."""
+    return min(first, max(LEAST, FACTOR * needed))
+
+
+def bound(settings: Sequence[Setting], limit: int, inputs: int) -> str:
+    # One more run may go to finding out whether the layer is a whole block.
+    total = sum(inputs + x.within(limit) for x in settings) + limit
+    return (
+        f"This audit makes {len(settings)} recoveries, and asks at most {total:,} queries in all. "
+        "Most audits take far fewer, and an estimate follows the first recovery."
+    )
+
+
+def estimate(settings: Sequence[Setting], limit: int, queries: int, seconds: float) -> str:
+    """For the remaining settings, from what the undefended recovery took."""
+    low, high = (
+        sum(min(queries * (factor if x.coarsens else 1), x.within(limit)) for x in settings)
+        for factor in COARSE
+    )
+    each = seconds / queries
+    return (
+        f"Expect about {about(low)} to {about(high)} more queries, and "
+        f"{duration(low * each)} to {duration(high * each)}."
+    )
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.2g} seconds" if seconds < 10 else f"{seconds:.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"

@@ -1,0 +1,58 @@
+"""The layer as a server would offer it, behind one setting."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from headwise.arrays import Array, floats, lengths
+from headwise.auditing.settings import BITS, Setting
+from headwise.oracle.answers import read_answers
+from headwise.oracle.calls import Oracle
+
+
+@dataclass
+class Served:
+    """It applies the type, the noise and the rounding. The caller keeps to the setting's limits."""
+
+    oracle: Oracle
+    setting: Setting
+    rng: np.random.Generator
+    queries: int = 0
+    largest_norm: float = 0.0
+
+    def __call__(self, X: Array) -> object:
+        layer, setting = self._layer, self.setting
+        self.queries += len(X)
+        self.largest_norm = max(self.largest_norm, float(lengths(X).max()))
+        if not setting.coarsens:
+            return layer(X)
+        answers = floats(read_answers(layer(X), X.shape, None))
+        if setting.noise:
+            answers = self.rng.normal(answers, setting.noise)
+        return answers if setting.decimals is None else np.round(answers, setting.decimals)
+
+    @cached_property
+    def _layer(self) -> Oracle:
+        return in_type(self.oracle, self.setting.dtype) if self.setting.dtype else self.oracle
+
+
+def converts(oracle: Oracle) -> bool:
+    """Whether the oracle can be made to compute in another type."""
+    return hasattr(oracle, "in_type")
+
+
+def in_type(oracle: Oracle, dtype: str) -> Oracle:
+    """The oracle computing in this type if it can, and else with its inputs and outputs rounded."""
+    if convert := getattr(oracle, "in_type", None):
+        converted: Oracle = convert(dtype)
+        return converted
+    return lambda X: rounded(floats(read_answers(oracle(rounded(X, dtype)), X.shape, None)), dtype)
+
+
+def rounded(x: Array, dtype: str) -> Array:
+    """The nearest numbers of that type, as float64."""
+    if dtype == "bfloat16":  # NumPy lacks it. It is float32 with a shorter significand.
+        significand, exponent = np.frexp(x)
+        x, dtype = np.ldexp(np.rint(significand * 2 ** BITS[dtype]), exponent - BITS[dtype]), "f4"
+    return x.astype(dtype).astype(np.float64)

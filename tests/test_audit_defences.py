@@ -1,0 +1,153 @@
+"""Audits of deployed layers, narrower types, defences together, and what is recommended."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from commands import run_json
+from deployed import deployed
+from hosts import saved
+from reference import Counted, multihead, oracle, weights
+from test_audit import quiet
+from test_blocks import D, encoder_layer
+
+from headwise import Row, from_torch
+from headwise.auditing.advice import advice, budgets, cheapest
+from headwise.auditing.choices import chosen_settings
+from headwise.auditing.judging import without_luck
+from headwise.auditing.serving import rounded
+from headwise.auditing.settings import Setting
+
+
+@pytest.mark.parametrize("block", [True, None])
+def test_a_block_leaks_through_its_norm_until_raw_inputs_are_limited(block):
+    counted = Counted(from_torch(encoder_layer()))
+    found = quiet(counted, D, block=block, max_norm=[6, 24])
+    assert (found.verdict, found.block, found.heads) == ("leaks", True, 2)
+    assert found.queries == counted.queries
+    assert [row.outcome for row in found.rows] == ["recovered", *["not recovered"] * 2]
+    assert [row.setting for row in found.recommended] == ["Token norms up to 24"]
+    notes = " ".join(found.notes())
+    assert "LayerNorm before the attention is no defence" in notes
+    assert "A limit on raw inputs is a defence" in notes
+
+
+def test_a_block_that_is_said_to_be_none_gives_no_comfort():
+    found = quiet(from_torch(encoder_layer()), D, block=False, decimals=[])
+    assert found.verdict == "no conclusion"
+    assert "--block" in found.summary()[0]
+
+
+@pytest.mark.parametrize("where", ["before", "after"])
+def test_sublayers_and_rotary_layers(where):
+    rotary = where == "before"
+    found = quiet(deployed(norm=("rms", where), rotary=rotary), 8, decimals=[8])
+    assert [(row.finding, row.heads) for row in found.rows] == [("leaks", 2)] * 2
+    assert (found.block, found.rotary) == (False, rotary)
+    assert f"RMSNorm {where}" in found.notes()[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_rounding_is_the_types_own(dtype):
+    x = np.random.default_rng(0).standard_normal(300) * np.logspace(-9, 9, 300)
+    x = x.astype(np.float32).astype(float)  # torch goes through float32, and would round twice
+    with np.errstate(over="ignore"):
+        assert np.array_equal(rounded(x, dtype), torch.tensor(x).to(getattr(torch, dtype)).double())
+
+
+def test_a_module_really_computes_in_the_narrower_type():
+    module = multihead(8, 2, batch_first=True).eval()
+    X = np.random.default_rng(0).standard_normal((200, 5, 8))
+    target = from_torch(module)
+    normal = target(X)
+    found = quiet(target, 8, dtypes=[torch.float16], inputs=X)
+    x = torch.tensor(X).half()
+    with torch.no_grad():
+        half = copy.deepcopy(module).half()(x[:, -1:], x, x)[0][:, 0].double().numpy()
+    row = found.rows[1]
+    assert (row.setting, row.finding, found.imitated) == ("Computing in float16", "leaks", False)
+    change = np.linalg.norm(half - normal) / np.linalg.norm(normal)
+    assert row.output_change == pytest.approx(change, rel=0.1)
+    assert np.array_equal(target(X), normal)
+
+
+def test_defences_together_on_a_function_whose_type_is_imitated():
+    target, seen = oracle(weights(3, 1, 0)), []
+    X = np.random.default_rng(0).standard_normal((50, 4, 3))
+    together = {"dtype": "float16", "decimals": 3, "max_norm": 2}
+    found = quiet(lambda X: seen.append(X.copy()) or target(X), 3, combined=[together], inputs=X)
+    _, row = found.rows
+    assert (row.kind, row.defences, row.finding) == ("combined", together, "leaks")
+    assert row.setting.startswith("Inputs and outputs rounded to float16 + ")
+    assert "only its inputs and outputs" in found.notes()[-1]
+    assert row.largest_norm <= 2
+    assert np.array_equal(seen[-2], seen[-2].astype(np.float16))
+    short = X * np.minimum(1, 2 / np.linalg.norm(X, axis=2, keepdims=True))
+    served = target(short.astype(np.float16)).half().double().numpy().round(3)
+    normal = target(X).numpy()
+    change = np.linalg.norm(served - normal) / np.linalg.norm(normal)
+    assert row.output_change == pytest.approx(change, rel=1e-3)
+
+
+def test_the_default_limits_follow_the_inputs():
+    X = np.full((2, 5, 4), 15.0)
+    settings = chosen_settings(X, None, noise=None)
+    assert [x.value for x in settings if x.kind == "max_norm"] == [120, 30]
+    assert {x.kind for x in settings} - {x.kind for x in chosen_settings(X, False)} == {"combined"}
+    lists = {"noise": [0.1, 0.01], "decimals": [2, 4], "dtypes": ["bfloat16", "float16"]}
+    assert chosen_settings(X, True, **lists)[-1] == Setting("bfloat16", 0.1, 2)
+
+
+def row(finding, change, closest=None, **defences):
+    setting = Setting(**defences)
+    named = setting.name(imitated=False), setting.kind, setting.value
+    unused = "not recovered", "", "", None, None, None, 500, 0
+    return Row(*named, *unused, change, finding, defences, closest)
+
+
+def test_the_cheapest_setting_that_held_is_recommended():
+    rows = [
+        row("leaks", 0),
+        row("stopped", 1e-6, decimals=5),  # by luck, since a harsher one leaked
+        row("leaks", 1e-4, decimals=3, max_norm=9),
+        row("no conclusion", 1e-5, noise=1e-5),
+        row("stopped", None, dtype="float16"),
+        row("stopped", 0.05, decimals=1),
+        row("stopped", 0.02, closest=0.2, noise=0.01),
+        row("stopped", 0.02, noise=0.01, max_norm=9),
+        row("stopped", 0, max_queries=1000),
+        row("stopped", 0, max_queries=100),
+        row("leaks", 0.002, noise=0.001),
+    ]
+    rows = without_luck(rows)
+    assert rows[1].finding == "no conclusion"
+    assert (cheapest(rows), budgets(rows)) == ([rows[6]], [rows[8]])
+    best, margin, averaging, budget, warning = advice(rows)
+    assert "noise of 0.01 added, which changes outputs by 2%" in best
+    assert "20%" in margin
+    assert "About 50,000 queries" in averaging
+    assert "at most 1,000 queries" in budget
+    assert "no proof" in warning
+    assert "none is recommended" in advice(rows[:4])[0]
+
+
+@pytest.mark.parametrize("flag", ["--block", "--part block"])
+def test_a_block_on_the_command_line(flag, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved("gpt2", "host", hidden_size=32, num_attention_heads=2)
+    sweep = "--combined dtype=bfloat16,max-norm=6"
+    found = run_json(f"audit host {flag} --dtype float64 {sweep} --seed 0")
+    assert (found["verdict"], found["block"], found["heads"]) == ("leaks", True, 2)
+    assert found["recommended"] == ["Computing in bfloat16 + token norms up to 6"]
+
+
+def test_a_read_out_keeps_the_real_type(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(
+        "import torch\ntorch.manual_seed(0)\nlayer = torch.nn.MultiheadAttention(3, 1)"
+    )
+    sweep = "--dtypes float16 --max-queries 100 --combined harshest"
+    found = run_json(f"audit mine.py:layer --scalar {sweep}")
+    assert (found["outputs"], found["imitated"], found["seed"]) == (1, False, 0)
+    assert found["rows"][-1]["setting"] == "Computing in float16 + at most 100 queries"
