@@ -133,6 +133,12 @@ def find_mixer(
     return next(filter(None, mixers), None)
 
 
+def fewest_tokens(values: Sequence[Matrix], readings: int) -> float:
+    """The tokens a query with which so many readings suffice, if W has the rank of the values."""
+    d = values[0].shape[0]
+    return float(2.8 * min(np.median([v.width for v in values]), d / 3) * d / readings)
+
+
 def _inverse(gram: Array) -> Array:
     """By Cholesky's method, which takes a third of the time of a general inverse."""
     half = dtrtri(np.linalg.cholesky(gram), lower=True)[0]

@@ -15,6 +15,7 @@ from headwise.learners.scores.mixtures import (
     RANGE,
     SIZES,
     Mixer,
+    fewest_tokens,
     find_mixer,
 )
 from headwise.learners.scores.opposed import Opposed
@@ -64,8 +65,7 @@ def read_opposed_scores(
 
     left = (EACH * d - g.access.ledger.by_stage["learn"]) // 2
     readings = (budget(d) if is_coarse(g.findings) else max(FEWEST, left)) // len(classes)
-    rank = np.median([v.width for v in values])  # which is likely to be that of W too
-    mixer, heads = mixer_for(louder, 3 * min(rank, d / 3) * d / readings), dict[int, Head]()
+    mixer, heads = mixer_for(louder, fewest_tokens(values, readings)), dict[int, Head]()
     for chosen in classes:
         reader = _sized(mixer, chosen, SPREAD / max(pilot.signal[chosen].max(), 1e-100), soft)
         heads |= dict(zip(chosen, _class(reader, last, readings, problem), strict=True))

@@ -8,8 +8,8 @@ from headwise.arrays import Array, norm, orthonormal
 from headwise.errors import LateSetback, Setback
 from headwise.learners.protocol import Outline, Problem
 from headwise.learners.scores.differences import Differences
-from headwise.learners.scores.effort import is_coarse
-from headwise.learners.scores.mixtures import OVERLAP, find_mixer
+from headwise.learners.scores.effort import budget, is_coarse
+from headwise.learners.scores.mixtures import OVERLAP, fewest_tokens, find_mixer
 from headwise.learners.scores.opposed_reading import read_opposed_scores
 from headwise.learners.scores.reading import constant_key, read_mixed_scores
 from headwise.learners.separation.blocks import learn_block
@@ -107,7 +107,9 @@ def _rotary_heads(g: Differences, soft: float, problem: Problem) -> list[Head]:
 
 
 def _read_scores(g: Differences, heads: list[Head], problem: Problem) -> None:
-    if not (mixer := find_mixer(g, [head.v for head in heads], g.basis, g.basis.T)):
+    values = [head.v for head in heads]
+    least = fewest_tokens(values, budget(problem.dim))
+    if not (mixer := find_mixer(g, values, g.basis, g.basis.T, least=least)):
         raise LateSetback(OVERLAP)
     read_mixed_scores(mixer, heads, problem.claims.require_rank_with_bias)
 
