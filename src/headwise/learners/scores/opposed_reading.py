@@ -28,6 +28,7 @@ NEGATED = BLOCK // 2  # last tokens that are also sent negated, which shows the 
 ROOM = 0.7  # of the domain's radius, for a step
 SPREAD = 1.0  # of the strongest head's scores. The noise here does not grow with the steps.
 NARROWEST = 4  # the range of sizes that a class of heads takes, however loud the noise
+HALVING = 2.7  # the gain in noise from half as many tokens, which costs as much as a second class
 EACH = 45  # queries of fine answers that learning aims to keep to, for each dimension
 FEWEST = 9_300  # readings, of two queries each, that may be spent in any case
 FAINTEST = 1e3  # the longest step, in soft ones
@@ -63,12 +64,20 @@ def read_opposed_scores(
     strengths = np.maximum(pilot.signal, max(SPREAD / _widest(mixer), 1e-100))
     classes = classes_of(louder * mixer.noise, g.findings, strengths, NARROWEST)
 
+    def reader_for(chosen: Array) -> Opposed:
+        return _sized(mixer, chosen, SPREAD / max(pilot.signal[chosen].max(), 1e-100), soft)
+
+    if len(classes) > 1:  # a sharp head is often read no better than those that its steps slight
+        both = _Table(reader_for(joined := np.concatenate(classes[:2])), last, PILOT)
+        sharp, faint = np.split(both.noise / both.signal.clip(min=1e-300), [len(classes[0])])
+        if both.seen.all() and faint.max() < HALVING * sharp.max():
+            classes[:2] = [joined]
+
     left = (EACH * d - g.access.ledger.by_stage["learn"]) // 2
     readings = (budget(d) if is_coarse(g.findings) else max(FEWEST, left)) // len(classes)
     mixer, heads = mixer_for(louder, fewest_tokens(values, readings)), dict[int, Head]()
     for chosen in classes:
-        reader = _sized(mixer, chosen, SPREAD / max(pilot.signal[chosen].max(), 1e-100), soft)
-        heads |= dict(zip(chosen, _class(reader, last, readings, problem), strict=True))
+        heads |= dict(zip(chosen, _class(reader_for(chosen), last, readings, problem), strict=True))
     return [heads[h] for h in range(len(values))]
 
 

@@ -39,11 +39,16 @@ def classes_of(
 ) -> list[Array]:
     """A head far weaker than another barely moves on its queries, so heads go in classes."""
     widest = np.clip(OVERSAMPLING * goal(findings) / (LOSS * noise), narrowest, RANGES[1])
-    left, classes = np.flatnonzero(strengths), []
-    while len(left):
-        classes.append(left[strengths[left] * widest >= strengths[left].max()])
-        left = np.setdiff1d(left, classes[-1])
-    return classes
+
+    def within(factor: float) -> list[Array]:
+        left, classes = np.flatnonzero(strengths), []
+        while len(left):
+            classes.append(left[strengths[left] * factor >= strengths[left].max()])
+            left = np.setdiff1d(left, classes[-1])
+        return classes
+
+    # Of the ways to make that few classes, the narrowest reads its faintest head best.
+    return min(map(within, np.geomspace(1, widest, 30)), key=len)
 
 
 def _class(

@@ -48,6 +48,7 @@ def read_enough(
     if repeats > 1:
         table = table_from(replace(mixer, g=mixer.g.averaged(repeats)))
     affordable = d * (1 - np.sqrt(max(0, 1 - queries / (count * d * repeats))))
+    affordable -= affordable % BLOCK
 
     def more_columns(have: int, rank: int) -> int:
         on_rank(rank)
@@ -56,7 +57,7 @@ def read_enough(
         if have == table.columns or max(SPARE * rank, rank + 8, averaging - BLOCK / 2) <= asked:
             return 0
         ledger.expect(count * repeats * (asked + 2 * BLOCK))
-        blocks = max(1, asked // 32) if asked < SPARE * rank else 1
+        blocks = max(1, asked // 32) if asked < rank + 8 else 1
         more = max(BLOCK * blocks, int(averaging) - asked)
         return more if 2 * asked < d else table.columns
 

@@ -19,6 +19,7 @@ from headwise.probing.blocks import inside_block
 # seven times a random token, so the share is near one unless the heads are faint.
 CENTRES, INWARD = (0.1, 0.9), 0.4
 EACH_UNKNOWN = 1.3, 5  # queries that fill in the lost outputs, from fine and from coarse answers
+ANGLES = 0.2, 0.9  # between the tokens of those queries and the spike
 
 
 class InBlock(Differences):
@@ -62,7 +63,10 @@ def _completed(g: InBlock, values: list[Matrix], last: Array) -> list[Matrix]:
     spans = [v.factors[0] if len(v.factors) == 2 else svd(v.dense())[0][:, :rank] for v in values]
     cuts = np.cumsum([span.shape[1] for span in spans])
     count = int(EACH_UNKNOWN[is_coarse(g.findings)] * cuts[-1]) + 200
-    x = g.access.domain.project(0.7 * q + 0.7 * g.rng.standard_normal((count, d)))
+    # A head that attends to itself gives weight only to tokens near q.
+    angles = g.rng.uniform(*ANGLES, (count, 1))
+    x = np.cos(angles) * q + np.sin(angles) * g.rng.standard_normal((count, d))
+    x = g.access.domain.project(x)
     added = g.ask(np.stack(np.broadcast_arrays(x, q), axis=1)) - g.alone(q)
     weights = np.empty((count, len(values), 1))
     for rows in np.array_split(np.arange(count), -(-count // 256)):
