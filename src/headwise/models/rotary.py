@@ -28,29 +28,30 @@ class Rotary:
 
     def query_at(self, distance: int) -> Array:
         """R(distance) @ query."""
-        return _real(_complex(self.query.T) * np.exp(1j * distance * self.angles)).T
+        return as_rows(as_planes(self.query.T) * np.exp(1j * distance * self.angles)).T
 
     def key_bias_at(self, distance: int) -> Array:
         """What the key bias adds to a score, times [q, 1], over what it adds at distance 0."""
-        change = _complex(self.key[-1]) * np.expm1(-1j * distance * self.angles)
-        return np.asarray(_real(change) @ self.query)
+        change = as_planes(self.key[-1]) * np.expm1(-1j * distance * self.angles)
+        return np.asarray(as_rows(change) @ self.query)
 
     def scores(self, X: Array) -> Array:
         """Each token's score less that of the last token, (batch, n)."""
         q = X[:, -1:]
-        query = _complex(q @ self.query[:, :-1].T + self.query[:, -1])
+        query = as_planes(q @ self.query[:, :-1].T + self.query[:, -1])
         turns = 1j * np.arange(X.shape[1])[::-1, None] * self.angles
         # With x = q + step, the last token's own large score enters only as far as it is turned.
         steps, own = (X - q) @ self.key[:-1], q @ self.key[:-1] + self.key[-1]
         return np.asarray(
-            dots(steps, _real(query * np.exp(turns))) + dots(own, _real(query * np.expm1(turns)))
+            dots(steps, as_rows(query * np.exp(turns)))
+            + dots(own, as_rows(query * np.expm1(turns)))
         )
 
 
-def _complex(rows: Array) -> Array:
+def as_planes(rows: Array) -> Array:
     """Each plane as one complex number, so that a rotation is a product."""
     return np.ascontiguousarray(rows, np.float64).view(np.complex128)
 
 
-def _real(rows: Array) -> Array:
+def as_rows(rows: Array) -> Array:
     return np.ascontiguousarray(rows).view(np.float64)

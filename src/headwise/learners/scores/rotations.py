@@ -14,9 +14,10 @@ from headwise.arrays import Array, norm, svd
 from headwise.errors import OracleError
 from headwise.learners.scores.low_rank import CLEAR, rank_above_noise
 from headwise.learners.scores.opposed import Opposed, Reading
+from headwise.learners.scores.planes import Planes, fitted
 from headwise.learners.scores.tables import SPARE
 from headwise.models.layer import Matrix
-from headwise.models.rotary import Rotary
+from headwise.models.rotary import Rotary, as_planes, as_rows
 
 RATIO = 4  # between shifts, so that each one's angles are well predicted by the one before
 SURPRISE = 0.3  # a shift that misses its prediction by this share meets a mask, or other angles
@@ -50,7 +51,9 @@ def read_rotations(
         for rotation, odd in zip(rotations, reading.odd, strict=True):
             rotation.add(shift, odd)
     centres = reader.centres(last)
-    found = [x.rotary(m - np.arange(count * m) % m, to_tokens, to_last) for x in rotations]
+    found = [
+        _rotary(x.planes(), m - np.arange(count * m) % m, to_tokens, to_last) for x in rotations
+    ]
     return [_with_key_bias(x, h, readings, centres, last) for h, x in enumerate(found)]
 
 
@@ -69,6 +72,7 @@ class _Rotation:
         rank = len(sizes) if len(table.factors) == 2 else rank_above_noise(core, np.array(noise))
         self.keys, self.queries = span @ left[:, :rank] * sizes[:rank], right[:rank]
         self.R = np.eye(len(self.queries))
+        self._noise, self._corners = noise, dict[int, Array]()
         self._measured: dict[int, tuple[Array, float]] = {}  # keys @ Rˢ, and its noise
 
     def miss(self, shift: int, scores: Array) -> float:
@@ -79,7 +83,7 @@ class _Rotation:
         return norm(scores - turned @ self.queries[:, :columns]) / (norm(scores) or 1)
 
     def add(self, shift: int, scores: Array) -> None:
-        queries = self.queries[:, : scores.shape[1]]
+        self._corners[shift], queries = scores, self.queries[:, : scores.shape[1]]
         turned = scores @ (inverse := np.linalg.pinv(queries))
         spare = len(scores) * max(scores.shape[1] - len(queries), 1)
         noise = norm(scores - turned @ queries) / np.sqrt(spare) + 1e-16 * np.abs(scores).max()
@@ -109,8 +113,8 @@ class _Rotation:
             change, total = change + weight * gain.conj() * missed, total + weight * abs(gain) ** 2
         self.R = (vectors @ (np.diag(np.exp(1j * angles)) + change / total) @ inverse).real
 
-    def rotary(self, distances: Array, to_tokens: Array, to_last: Array) -> Rotary:
-        """With no key bias. `distances` are those at which the table's rows were read."""
+    def planes(self) -> Planes:
+        """R's planes, which are then fitted to all that was read."""
         values, vectors = np.linalg.eig(self.R)
         turning = values.imag > 0
         planes, angles = [vectors[:, turning].conj()], [np.angle(values[turning])]
@@ -119,12 +123,21 @@ class _Rotation:
             still = np.pad(still, [(0, 0), (0, still.shape[1] % 2)])
             planes.append(still[:, ::2] + 1j * still[:, 1::2])
             angles.append(np.full(planes[-1].shape[1], angle))
-        order = np.argsort(-(theta := np.concatenate(angles)), kind="stable")
-        basis, theta = np.hstack(planes)[:, order], theta[order]
-        keys = (self.keys @ basis) * np.exp(1j * distances[:, None] * theta)
-        key = to_tokens @ np.ascontiguousarray(keys).view(float)
-        query = np.linalg.pinv(np.ascontiguousarray(basis).view(float)) @ self.queries @ to_last
-        return Rotary(np.pad(key, [(0, 1), (0, 0)]), query, theta)
+        basis = as_rows(np.hstack(planes))
+        queries = (np.linalg.pinv(basis) @ self.queries).T
+        found = Planes(self.keys @ basis, queries, np.concatenate(angles))
+        if self._corners:
+            rows, columns = self._corners[1].shape
+            corners = {0: self.keys[:rows] @ self.queries[:, :columns], **self._corners}
+            found = fitted(found, len(self.R), corners, self._noise)
+        return found.in_order()
+
+
+def _rotary(planes: Planes, distances: Array, to_tokens: Array, to_last: Array) -> Rotary:
+    """With no key bias. `distances` are those at which the table's rows were read."""
+    key = as_rows(as_planes(planes.keys) * np.exp(1j * distances[:, None] * planes.angles))
+    key = np.pad(to_tokens @ key, [(0, 1), (0, 0)])
+    return Rotary(key, planes.queries.T @ to_last, planes.angles)
 
 
 def _with_key_bias(
