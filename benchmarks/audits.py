@@ -14,9 +14,10 @@ from harness import GPT2, MINILM, Table
 import headwise
 
 FINDINGS = "leaks", "stopped", "no conclusion"
+# Without float16, which many CPUs run tens of times more slowly.
 SHORTER = {
     "decimals": [3],
-    "dtypes": ["float16", "bfloat16"],
+    "dtypes": ["bfloat16"],
     "max_norm": [110],
     "max_queries": [10_000],
 }

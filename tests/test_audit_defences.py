@@ -15,6 +15,7 @@ from test_blocks import D, encoder_layer
 from headwise import Row, from_torch
 from headwise.auditing.advice import advice, budgets, cheapest
 from headwise.auditing.choices import chosen_settings
+from headwise.auditing.cost import estimate
 from headwise.auditing.judging import without_luck
 from headwise.auditing.serving import rounded
 from headwise.auditing.settings import Setting
@@ -88,6 +89,20 @@ def test_defences_together_on_a_function_whose_type_is_imitated():
     normal = target(X).numpy()
     change = np.linalg.norm(served - normal) / np.linalg.norm(normal)
     assert row.output_change == pytest.approx(change, rel=1e-3)
+
+
+def test_the_estimate_allows_for_budgets_and_slow_types():
+    slowdowns = {Setting(max_queries=500): 1, Setting("float16"): 20}
+    said = estimate(slowdowns, limit=20_000, queries=1000, seconds=10)
+    assert said == "Expect about 3,500 to 20,000 more queries, and 10 minutes to 67 minutes."
+
+
+def test_a_type_that_the_layer_refuses_costs_only_its_row():
+    target = Counted(oracle(weights(3, 1, 0)))
+    target.in_type = lambda dtype: lambda X: {}[dtype]
+    _, row = quiet(target, 3, dtypes=["float16"]).rows
+    assert (row.outcome, row.output_change) == ("not attempted", None)
+    assert "KeyError('float16')" in row.detail
 
 
 def test_the_default_limits_follow_the_inputs():

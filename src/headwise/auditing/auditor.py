@@ -1,6 +1,9 @@
 """The queries of an audit: one recovery under each setting, and its effect on normal inputs."""
 
 import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +21,8 @@ from headwise.recovery.methods import DEFAULTS, able
 from headwise.recovery.result import Recovery
 from headwise.recovery.run import started
 from headwise.recovery.tasks import TASKS
+
+TIMED = 32  # queries that time one type
 
 
 @dataclass
@@ -84,10 +89,28 @@ class Auditor:
         self.trials.append(trial)
         return trial
 
+    def slowdown(self, dtype: str | None) -> float:
+        """How many times longer answers take in this type. On a CPU, float16 can be very slow."""
+        if not (dtype and converts(self._oracle)):
+            return 1.0
+        try:
+            return self._seconds(Setting(dtype)) / self._seconds(Setting())
+        except OracleError:  # its row will say so
+            return 1.0
+
+    def _seconds(self, setting: Setting) -> float:
+        X = np.resize(self._X[:, -8:], (TIMED // 2, *self._X[0, -8:].shape))
+        with self._serving(setting, stream=2) as served:
+            ask = Gateway(served, self.dim).access.ask
+            ask(X)  # the first call converts the layer
+            began = time.perf_counter()
+            ask(X)
+            return time.perf_counter() - began
+
     def _trial(self, setting: Setting, limit: int, block: bool) -> Trial:
         trial = Trial(setting, setting.name(imitated=not converts(self._oracle)), limit)
-        served, task = self._serve(setting, stream=1), "block" if block else "attention"
-        with reporter(self._progress) as report:
+        task = "block" if block else "attention"
+        with self._serving(setting, stream=1) as served, reporter(self._progress) as report:
 
             def watch(now: Progress) -> None:
                 trial.past_probe |= now.stage != "probe"
@@ -110,20 +133,21 @@ class Auditor:
                     trial.result = TASKS[task](replace(run, methods=methods))
             except Exception as error:  # one setting's failure must not cost the others
                 trial.result, trial.error = getattr(error, "partial", None), _without_frames(error)
-        self.queries += served.queries
         return replace(trial, queries=served.queries, largest_norm=served.largest_norm)
 
-    def _serve(self, setting: Setting, stream: int) -> Served:
-        return Served(self._oracle, setting, np.random.default_rng([self._seed, stream]))
+    @contextmanager
+    def _serving(self, setting: Setting, stream: int) -> Iterator[Served]:
+        served = Served(self._oracle, setting, np.random.default_rng([self._seed, stream]))
+        try:
+            yield served
+        finally:
+            self.queries += served.queries
 
     def _answers(self, setting: Setting) -> Array:
         """To the normal inputs, with any token that is over the limit scaled down to it."""
         domain = Domain(self._X.shape[-1], setting.max_norm or math.inf)
-        served = self._serve(setting, stream=2)
-        try:
+        with self._serving(setting, stream=2) as served:
             return Gateway(served, domain.dim).access.ask(domain.project(self._X))
-        finally:
-            self.queries += served.queries
 
     def _change(self, setting: Setting) -> float | None:
         if setting.kind in ("none", "max_queries"):

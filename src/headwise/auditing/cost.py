@@ -1,7 +1,10 @@
 """How many queries an audit may ask, and what it is likely to cost."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
+
+from headwise.auditing.auditor import TIMED
 from headwise.auditing.rows import about
 from headwise.auditing.settings import Setting
 
@@ -23,24 +26,22 @@ def later_limit(first: int, needed: int) -> int:
 
 def bound(settings: Sequence[Setting], limit: int, inputs: int) -> str:
     # One more run may go to finding out whether the layer is a whole block.
-    total = sum(inputs + x.within(limit) for x in settings) + limit
+    total = sum(inputs + 2 * TIMED * bool(x.dtype) + x.within(limit) for x in settings) + limit
     return (
         f"This audit makes {len(settings)} recoveries, and asks at most {total:,} queries in all. "
         "Most audits take far fewer, and an estimate follows the first recovery."
     )
 
 
-def estimate(settings: Sequence[Setting], limit: int, queries: int, seconds: float) -> str:
+def estimate(slowdowns: Mapping[Setting, float], limit: int, queries: int, seconds: float) -> str:
     """For the remaining settings, from what the undefended recovery took."""
-    low, high = (
-        sum(min(queries * (factor if x.coarsens else 1), x.within(limit)) for x in settings)
+    counts = [
+        [min(queries * (factor if x.coarsens else 1), x.within(limit)) for x in slowdowns]
         for factor in COARSE
-    )
-    each = seconds / queries
-    return (
-        f"Expect about {about(low)} to {about(high)} more queries, and "
-        f"{duration(low * each)} to {duration(high * each)}."
-    )
+    ]
+    fewest, most = map(about, np.sum(counts, axis=1))
+    soonest, latest = map(duration, np.dot(counts, list(slowdowns.values())) * seconds / queries)
+    return f"Expect about {fewest} to {most} more queries, and {soonest} to {latest}."
 
 
 def duration(seconds: float) -> str:

@@ -123,4 +123,6 @@ def _try_each(
         if setting.kind == "none" and row.queries and settings[1:]:
             if adjusting and auditor.reference:
                 limit = cost.later_limit(limit, row.queries)
-            tell(cost.estimate(settings[1:], limit, row.queries, time.perf_counter() - started))
+            seconds = time.perf_counter() - started
+            slowdowns = {x: auditor.slowdown(x.dtype) for x in settings[1:]}
+            tell(cost.estimate(slowdowns, limit, row.queries, seconds))
