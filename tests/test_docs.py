@@ -7,12 +7,13 @@ from commands import run
 from reference import oracle, weights
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(language):
     return {
         page.name: blocks
-        for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+        for page in PAGES
         if (blocks := re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
     }
 
@@ -55,3 +56,43 @@ def test_the_tests_named_in_the_map_of_the_paper_exist():
     source = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "tests").glob("*.py"))
     assert named
     assert [name for name in named if f"def {name}(" not in source] == []
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def links(page):
+    """The file and the anchor, which may be empty, of each relative link and picture."""
+    for target in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        if "://" not in target:
+            name, _, anchor = target.partition("#")
+            yield (page.parent / name if name else page).resolve(), anchor
+
+
+def anchors(page):
+    """The anchors that GitHub gives the headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    broken = [
+        (file.name, anchor)
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_every_page():
+    readme, *others = (page.resolve() for page in PAGES)
+    assert set(others) - {file for file, _ in links(readme)} == set()
+
+
+def test_the_architecture_page_names_every_part_of_the_source():
+    table = re.findall(r"^\| (`.+?) \|", prose(ROOT / "docs" / "architecture.md"), re.MULTILINE)
+    source = (ROOT / "src" / "headwise").iterdir()
+    parts = {path.stem for path in source if not path.name.startswith(("__", "py."))}
+    assert set(re.findall(r"\w+", " ".join(table))) == parts
