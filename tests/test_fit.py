@@ -62,6 +62,12 @@ def test_it_takes_over_when_keys_are_parallel(factor):
     recovered(oracle(parts), Attention(**parts), 1e-10)
 
 
+def test_a_true_head_count_does_not_stop_it_when_keys_are_parallel():
+    parts = weights(4, 2, 0)
+    parts["W"][1] = 2 * parts["W"][0]
+    recovered(oracle(parts), Attention(**parts), 1e-10, heads=2)
+
+
 def test_it_takes_over_at_dimension_one():
     parts = weights(1, 2, 0, extras=True)
     recovered(oracle(parts), Attention(**parts), 1e-9)

@@ -110,7 +110,7 @@ def test_a_factor_on_long_sequences_is_not_top_k():
 @pytest.mark.parametrize(
     ("variant", "expected"),
     [
-        (VARIANTS["rotary"], True),
+        (Variant(UNKNOWN, paired=rotary), True),
         (PLAIN, False),
         *((VARIANTS[name], False) for name in ("ALiBi", "T5 bias", "dilated", "top-2")),
         (Variant(UNKNOWN, ONE_WINDOW), False),

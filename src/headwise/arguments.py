@@ -130,8 +130,9 @@ class Claims:
                 f"{size / 1e9:,.0f} GB; the limit is {MAX_BYTES / 1e9:.0f} GB"
             )
 
-    def require_heads(self, found: int) -> None:
-        if self.heads is not None and found != self.heads:
+    def require_heads(self, found: int, or_more: bool = False) -> None:
+        """With `or_more`, the layer may have heads that were not found."""
+        if self.heads is not None and (found > self.heads or (found < self.heads and not or_more)):
             raise RecoveryError(
                 f"The answers show {found} distinct heads, but heads={self.heads}. Equal heads "
                 "count as one, and a head with no effect as none. Leave `heads` out to have "

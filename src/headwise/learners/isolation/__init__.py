@@ -82,7 +82,7 @@ class _Isolator:
         keys = rough_keys(g, jumps)
         values = find_values(g, jumps, keys, rng)
         heads = [constant_key(*pair) for pair in zip([*keys, np.zeros(d)], values, strict=False)]
-        self.claims.require_heads(len(heads))
+        self.claims.require_heads(len(heads), or_more=True)  # parallel keys show as one
 
         # Mixing is far cheaper. Anchors bear a large bias better, so they follow if it fails.
         if heads and not self._mixed and (mixer := find_mixer(g, values, g.basis, g.basis.T)):
