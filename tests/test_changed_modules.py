@@ -377,3 +377,15 @@ def test_gpt2_that_upcasts_its_scores_is_read_and_runs_in_float64():
     assert_close(found := from_torch(module, dtype="float64")(X), expected, 1e-5)
     assert_close(read_weights(module)(X), found)
     assert module.reorder_and_upcast_attn
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_large_half_precision_products_round_as_torchs_own_do(dtype):
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Linear(400, 400), torch.nn.Linear(400, 400, bias=False))
+    X = torch.randn(8, 2, 400, dtype=torch.float64)
+    answers = from_torch(module, dtype=dtype)(X.numpy())
+    with torch.no_grad():
+        own = module.to(dtype)(X.to(dtype))[:, -1].double().numpy()
+        unrounded = module.double()(X.to(dtype).double())[:, -1].numpy()
+    assert np.linalg.norm(answers - own) < 0.3 * np.linalg.norm(unrounded - own)

@@ -19,6 +19,9 @@ BACKENDS = {
     "cuda": ("backends", "backends.cudnn", "backends.cuda.matmul", "backends.cudnn.conv"),
 }
 CASTS = {Tensor.float: torch.float32, Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
+PRODUCTS = torch.nn.functional.linear, torch.addmm
+HALVES = torch.float16, torch.bfloat16
+SLOW = 100_000  # entries of a matrix, past which many CPUs take long over it in half precision
 _LOCK = threading.RLock()
 
 
@@ -73,6 +76,15 @@ def _change_shared(
         yield change(parametrize, "_cache_enabled", 0)
 
 
+def _is_slow(args: tuple[Tensor | None, ...], dtype: torch.dtype) -> bool:
+    """Whether a product had better go through float32, in which torch would sum it anyway."""
+    tensors = [x for x in args if x is not None]
+    plain = (type(x) in (Tensor, torch.nn.Parameter) and x.dtype == dtype for x in tensors)
+    if dtype not in HALVES or not all(plain):
+        return False
+    return all(x.is_cpu for x in tensors) and any(x.ndim == 2 and x.numel() > SLOW for x in tensors)
+
+
 class InType(TorchFunctionMode):
     """Turns casts to float32 or to a module's `own` type into casts to a finer `dtype`.
 
@@ -90,6 +102,8 @@ class InType(TorchFunctionMode):
         if CASTS.get(func) in self.widened:
             return args[0].to(self.dtype)
         named = {name: self._widen(x) for name, x in (kwargs or {}).items()}
+        if func in PRODUCTS and not named and _is_slow(args, self.dtype):
+            return func(*(x if x is None else x.float() for x in args)).to(self.dtype)
         result = func(*map(self._widen, args), **named)
         if (
             isinstance(result, Tensor)

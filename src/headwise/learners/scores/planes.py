@@ -109,7 +109,7 @@ class _Fit:
         def curvature(x: Array) -> Array:
             key, query, angle = parts(x)
             moved = key @ turned.mT + keys @ (_times(query, turns) + slopes * angle.repeat(2)).mT
-            return gradient(moved) + prior * np.pad(angle, (len(x) - p, 0))
+            return np.asarray(gradient(moved) + prior * np.pad(angle, (len(x) - p, 0)))
 
         def conditioner(x: Array) -> Array:
             return np.concatenate(list(map(np.matmul, parts(x), inverses)), axis=None)
