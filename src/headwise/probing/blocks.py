@@ -111,8 +111,16 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
         )
     # Clipping and tanh also level off, but then follow a token's direction only in jumps.
     turn = TURN * rng.standard_normal((ROWS, d))
-    forth, back = (answers(sizes[-1] * (X[:, 0] + x)) - top for x in (turn, -turn))
-    if np.median(2 * lengths(forth + back) - lengths(forth - back)) >= 4 * rounding:
+
+    def slopes(first: Array, centre: Array) -> Array:
+        """Each row's move, less its bend. It is negative across a jump, and zero between jumps."""
+        forth, back = (answers(sizes[-1] * (first + x)) - centre for x in (turn, -turn))
+        return np.asarray(lengths(forth - back) - 2 * lengths(forth + back))
+
+    moves, least = slopes(X[:, 0], top), SAME * TURN * gaps[0] - 4 * rounding
+    # A sharp head may ignore all these tokens, but then it heeds their negatives.
+    flat = moves.max() < least and slopes(-X[:, 0], answers(-sizes[-1] * X[:, 0])).max() < least
+    if flat or np.median(moves) <= -4 * rounding:
         raise RecoveryError(
             "The oracle is not a pre-norm block: the effect of a token levels off as it grows, but "
             "then no longer follows its direction smoothly, as it does under a norm."

@@ -15,8 +15,9 @@ from headwise.probing.findings import COARSEST, Findings
 from headwise.probing.structure import Structure
 
 BLOCK = (
-    "The oracle is a whole pre-norm block, with a feed-forward network beside its attention. "
-    "Use headwise.recover_from_block, or --block, to recover its attention half."
+    "The oracle acts as a whole pre-norm block: it has a residual connection, a norm before its "
+    "attention, and a further part that is not linear. If that part is a feed-forward network, use "
+    "headwise.recover_from_block, or --block, to recover the attention half."
 )
 IF_BLOCK = "If the oracle is a whole block, it limits its inputs, and so cannot be recovered."
 
