@@ -103,7 +103,9 @@ def levelling(subject: Subject) -> str | None:
         return _CLIPPING if whole and bend[-1] < 2 * bend[-2] else None
     curved = bend[1:] > 2 * RATIO * bend[:-1]  # rounding grows only as the size does
     scale_free = level[sizes[1:-1] < 1 / APART].any()
-    return _NORMALISED if scale_free or (level[-1] and (curved[1:] & curved[:-1]).any()) else None
+    # One curved step may be chance, unless the ray starts on the curve, clear of the noise.
+    smooth = (curved[1:] & curved[:-1]).any() or (curved[0] and bend[0] > subject.limit)
+    return _NORMALISED if scale_free or (level[-1] and smooth) else None
 
 
 _CLIPPING = (
