@@ -1,8 +1,11 @@
 """The rules that name a variant of attention. Each gives a sentence, or None without evidence."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from headwise.arrays import Array, lengths, relative, rms
+from headwise.errors import HeadwiseError, Setback
 from headwise.probing import contrasts, measure, positions
 from headwise.probing.findings import COARSEST
 from headwise.probing.subject import APART, SMALL
@@ -25,9 +28,12 @@ def of_bend(subject: Subject, bend: float) -> str | None:
         return levelling(subject)
     if copies <= subject.limit:
         return None
-    if contrasts.shuffling(access, X) > subject.limit:
-        return "The number and the order of the tokens matter too. The cause is unknown."
-    return _sink(subject, X, copies)
+    # No norm or block minds copies, so none is looked for even if a limit stops these queries.
+    with suppress(HeadwiseError, Setback):
+        if contrasts.shuffling(access, X) > subject.limit:
+            return "The number and the order of the tokens matter too. The cause is unknown."
+        return _sink(subject, X, copies)
+    return "Copies of one token change the answer too. The cause is unknown."
 
 
 def of_order(subject: Subject, length: int) -> str | None:
