@@ -39,8 +39,10 @@ def learn_and_check(
     ledger, cause = problem.access.ledger, None
     outline = problem.outline()
     try:
-        for method in _in_order(methods, problem):
-            if diagnosing and len(methods) > 1 and (cause := _hopeless(problem, len(failures))):
+        ordered = _in_order(methods, problem)
+        for done, method in enumerate(ordered):
+            spares = len(methods) > 1 and not all(ruled_out(x, outline) for x in ordered[done:])
+            if diagnosing and spares and (cause := _hopeless(problem, done)):
                 break
             failures.append(failed := Failures(name_of(method)))
             if reason := ruled_out(method, outline):
