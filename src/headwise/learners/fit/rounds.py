@@ -29,6 +29,7 @@ IDLE = 4.5  # rounds at COSTLY parameters that may leave more: three at d = 8 wi
 SURE = 7e-3  # the uncertainty past which more answers are asked
 EARNED = 0.1  # a head this sure stands far above the noise, so pruning would keep it
 LOST = 1  # the uncertainty at which the answers do not fix a head at all
+SINGULAR = 100  # an uncertainty that `MAX_ANSWERS` cannot bring to `LOST`, and that rounding sways
 
 
 def search(
@@ -118,7 +119,8 @@ def finish(
         if worst > max(expected, LOST):
             return found
         count = min(most, int(len(data.X) * 1.3 * min(2, worst / SURE) ** 2))
-        expected = worst * (len(data.X) / count) ** 0.25  # half the usual fall, in logarithms
+        # This is half the usual fall, in logarithms.
+        expected = min(worst * (len(data.X) / count) ** 0.25, SINGULAR)
 
 
 def _settled(layer: Layer, data: Data, noisy: bool) -> Layer:
