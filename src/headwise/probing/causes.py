@@ -157,6 +157,23 @@ def bounded_scores(subject: Subject) -> str | None:
     )
 
 
+def inner_residual(subject: Subject, length: int) -> str | None:
+    """For an access with a norm undone and its skip removed. Heads weigh small tokens equally."""
+    access, tokens = subject.access, subject.draw(1) / APART
+    first, last = contrasts.ends(access, tokens, 2)
+    if (extra := rms(last - first)) <= max(rms(first) / APART, 3 * subject.noise):
+        return None
+    # A head that favours the last position does so less among more tokens.
+    far, own = contrasts.ends(access, tokens, access.domain.length(length))
+    if rms(own - far - (last - first)) > extra / APART:
+        return None
+    return (
+        "The normalised last token adds a term of its own, however many tokens there are. A "
+        "residual connection that starts after the norm, as in `z + attention(z)` with "
+        "`z = norm(x)`, is the likely cause. Query the layer without the norm, as a function of z."
+    )
+
+
 def _sink(subject: Subject, X: Array, copies: float) -> str:
     """Beside large scores a sink takes all the weight or none, however many copies there are."""
     seen = "Copies of one token change the answer, and the order of the tokens does not"

@@ -65,6 +65,13 @@ def swapping_last(access: Access, X: Array) -> float:
     return change(access, X[:, :3], X[:, [0, 2, 1]])
 
 
+def ends(access: Access, tokens: Array, length: int) -> tuple[Array, Array]:
+    """The odd part of a token's effect among zero tokens, when it is first and when it is last."""
+    X = np.pad(tokens, ((0, 0), (0, length - 1), (0, 0)))
+    first, last = (access.ask(Y) - access.ask(-Y) for Y in (X, X[:, ::-1]))
+    return first, last
+
+
 def neighbours(access: Access, X: Array) -> tuple[float, float]:
     """How far two answers move when a third row is a copy of either, and when it is larger."""
     a, b = X[0] / 4, X[1] / 4

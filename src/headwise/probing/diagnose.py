@@ -108,6 +108,12 @@ def too_coarse(size: float) -> RecoveryError:
     )
 
 
+def behind_norm(access: Access, findings: Findings, rng: np.random.Generator) -> str | None:
+    """A cause that the learners can fit once a norm is undone, but that no model can hold."""
+    with access.ledger.counting_as("probe"):
+        return _first(_subject(access, findings, rng), partial(causes.inner_residual, length=SHORT))
+
+
 def after_learning(access: Access, findings: Findings, rng: np.random.Generator) -> str:
     """A sentence on why no learner fits an oracle that passed the probe."""
     subject = _subject(access, findings, rng)

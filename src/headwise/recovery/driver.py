@@ -52,11 +52,18 @@ def learn_and_check(
             ):
                 return as_claimed(result, problem.claims)
         if diagnosing and not cause and any(failed.tried for failed in failures):
-            cause = diagnose.after_learning(problem.access, problem.findings, problem.rng)
+            cause = _cause(problem)
         raise no_model(failures, ledger.queries, cause)
     except RecoveryError as error:
         error.partial = error.partial or best_rejected(failures)
         raise
+
+
+def _cause(problem: Problem) -> str:
+    """Why every method has failed."""
+    seen = problem.access, problem.findings, problem.rng
+    normed = problem.structure.norm and diagnose.behind_norm(*seen)
+    return normed or diagnose.after_learning(*seen)
 
 
 def _hopeless(problem: Problem, failed: int) -> str | None:

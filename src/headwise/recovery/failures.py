@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from statistics import mode
 
 from headwise.errors import RecoveryError
+from headwise.probing.diagnose import NO_SIGN
 from headwise.recovery.result import Recovery
 
 HINT = "`.partial` on this error holds the best model, and `tol` sets the output error that passes."
@@ -20,9 +21,10 @@ class Failures:
     whole_runs: int = 0  # attempts that failed only after all their queries
     tried: bool = False  # it asked queries or gave a model, and did not merely decline
 
-    def __str__(self) -> str:
+    def line(self, advising: bool) -> str:
         best = min(self.rejected, key=lambda pair: pair[0].error, default=None)
-        return f"{self.method}: {best[1] if best else mode(self.setbacks)}. {self.advice}".strip()
+        reason = best[1] if best else mode(self.setbacks)
+        return f"{self.method}: {reason}. {self.advice * advising}".strip()
 
 
 def best_rejected(failures: list[Failures]) -> Recovery | None:
@@ -31,7 +33,9 @@ def best_rejected(failures: list[Failures]) -> Recovery | None:
 
 
 def no_model(failures: list[Failures], queries: int, cause: str | None) -> RecoveryError:
-    lines = [f"No model passed the check, in {queries:,} queries.", *map(str, failures)]
+    advising = cause in (None, NO_SIGN)  # a method's guesses would mislead beside a known cause
+    lines = [f"No model passed the check, in {queries:,} queries."]
+    lines += [failed.line(advising) for failed in failures]
     if best := best_rejected(failures):
         lines.append(HINT)
     return RecoveryError("\n".join([*lines, cause] if cause else lines), best)
