@@ -25,6 +25,7 @@ class Ledger:
         self._max_queries, self._report, self._observer = max_queries, report, observer
         self.observed = observer is not None
         self._expected: int | None = None
+        self._quoted_until = 0  # the count past which the estimate is no guide to a budget
         self.stage = "probe"
         self.by_stage = {"probe": 0, "learn": 0, "check": 0}
         self.tokens = 0
@@ -52,18 +53,23 @@ class Ledger:
             error.queries = self.queries
             raise
 
-    def expect(self, more: int) -> None:
-        """Tell the progress display roughly how many queries this stage has still to ask."""
+    def expect(self, more: int, firm: bool = True) -> None:
+        """Tell the progress display roughly how many queries this stage has still to ask.
+
+        A `firm` estimate is also given when the budget runs out, unless the run has outgrown it.
+        """
+        self._quoted_until = self.queries + more * firm
         self._expected = self.queries + more + CHECK_QUERIES * (self.stage != "check")
 
     def require_budget(self, count: int) -> None:
         spent = self.queries + max(self.uncounted, 0)
         if self._max_queries is not None and spent + count > self._max_queries:
-            total = max(self._expected or 0, self.queries + count)
+            needs = f"at least {spent + count}, and perhaps many more"
+            if self._expected and self.queries + count <= self._quoted_until:
+                needs = f"roughly {self._expected}"
             raise BudgetExceeded(
                 f"max_queries={self._max_queries} ran out in the {self.stage} stage, after "
-                f"{self.queries} queries. The run needs {'roughly' if self._expected else 'over'} "
-                f"{total}. Raise `max_queries`."
+                f"{self.queries} queries. The run needs {needs}. Raise `max_queries`."
             )
 
     def count(self, X: Array) -> Array:

@@ -29,8 +29,9 @@ NARROWEST = 8  # tokens and outputs. On narrower layers, the other methods go fi
 WIDE = 128  # from this dimension on, Separation asks fewer queries than Isolation
 LINEAR_REPEATS = 8  # of coarse answers to single tokens, since their error is in every reading
 ADVICE = (
-    f"It takes up to {MAX_HEADS} heads, and fewer than the tokens or the outputs are wide. "
-    "Heads that are nearly equal, or far fainter than the rest, may be beyond it."
+    f"It takes up to {MAX_HEADS} heads, no more than there are outputs, and at least {FREE} fewer "
+    "than the dimension. Heads that are nearly equal, or far fainter than the rest, may be "
+    "beyond it."
 )
 ORDER = " The order of the tokens matters, and that was taken for rotary positions."
 
@@ -60,7 +61,10 @@ class Separation:
     def learn(self, problem: Problem) -> Attention:
         access, findings, rng, d = problem.access, problem.findings, problem.rng, problem.dim
         problem.attempts, problem.advice = ATTEMPTS, ADVICE + ORDER * findings.rotary
-        access.ledger.expect((30 if problem.outline().obstacle else 20) * d + 1000)
+        # Coarse answers or an obstacle can cost many times this, and only the heads will tell.
+        obstacle = problem.outline().obstacle
+        firm = not obstacle and not is_coarse(findings)
+        access.ledger.expect((30 if obstacle else 20) * d + 1000, firm)
         if problem.structure.obstacle:
             learn = learn_block if problem.structure.spike else learn_under_norm
             return wrap(learn(problem, orthonormal(d, d, rng)))
