@@ -1,5 +1,7 @@
 """The attention half of a whole block, and the blocks that must be refused."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -223,3 +225,9 @@ def test_clamp_above_a_spike(c):
 def test_clamped_norm_after_is_no_block():
     whole = oracle_of(Sublayer("layer", "after", d=D))
     assert "post-norm block" not in message_of(recover, lambda X: whole(X.clip(-1e4, 1e4)))
+
+
+@pytest.mark.parametrize("budget", [1000, 3000])
+def test_a_spent_budget_gives_a_lower_bound(recovered, budget):
+    message = message_of(recover_from_block, oracle_of(Block(Sublayer(d=D))), max_queries=budget)
+    assert budget < int(re.search(r"needs at least (\d+)", message)[1]) <= recovered.queries

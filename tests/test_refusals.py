@@ -11,12 +11,22 @@ from refusals import (
     causes_in,
     distances,
     layer,
+    layer_norm,
     masked,
     rotary,
     softmax,
 )
 
-from headwise import BudgetExceeded, HeadwiseError, Isolation, RecoveryError, Setback, recover
+from headwise import (
+    BudgetExceeded,
+    HeadwiseError,
+    Isolation,
+    RecoveryError,
+    Separation,
+    Setback,
+    recover,
+)
+from headwise.learners.separation import ADVICE
 from headwise.probing.positions import looks_rotary
 from headwise.probing.subject import Subject
 from headwise.recovery.run import started
@@ -206,3 +216,51 @@ def test_an_oracle_that_fails_in_the_diagnosis_keeps_the_refusal():
 def test_the_built_in_learners_guess_no_cause():
     oracle = layer(VARIANTS["soft cap of 5"], Case(2, 1, "float32", False, True, False), 0)
     assert causes_in(str(refusal(oracle, 2, method=None))) == {"cap on the scores"}
+
+
+@pytest.mark.parametrize("dim", [8, 16, 64])
+@pytest.mark.parametrize("name", ["clip_qkv of 2", "int8, fixed range"])
+def test_clipping_beside_a_residual_is_no_block(name, dim):
+    for seed in range(8):
+        oracle = layer(VARIANTS[name], Case(dim, 2, "float32", False, seed % 2, True), seed)
+        assert "block" not in str(refusal(oracle, dim, rng=seed))
+
+
+def inside_norm(attention, residual):
+    """`residual * z + attention(z)`, where z is the normalised input."""
+    return lambda X: residual * layer_norm(X)[:, -1] + attention(layer_norm(X))
+
+
+@pytest.mark.parametrize("residual", [0, 1])
+@pytest.mark.parametrize("paired", [PLAIN.paired, rotary])
+@pytest.mark.parametrize("seed", [0, 2, 4, 6])
+def test_a_residual_after_the_norm_is_named_only_if_it_is_there(seed, paired, residual):
+    case = CASES[seed]._replace(residual=False)
+    oracle = inside_norm(layer(Variant(UNKNOWN, paired=paired), case, seed), residual)
+    message = str(refusal(oracle, case.dim, rng=seed))
+    named = "starts after the norm" in message
+    assert named or causes_in(message) <= {UNKNOWN, "Rotary"}
+    # Rotated biases favour a position, which can hide the residual.
+    assert named == residual or (paired is rotary and case.biases and not named)
+
+
+def test_a_known_cause_replaces_the_methods_guesses():
+    message = str(refusal(inside_norm(layer(PLAIN, CASES[0], 0), 1), 8, method=None))
+    assert "starts after the norm" in message
+    assert "nearly equal" not in message
+
+
+def test_separation_takes_as_many_heads_as_its_advice_says():
+    assert "no more than there are outputs" in ADVICE
+    whole = layer(PLAIN, Case(12, 3, "float64", False, False, False), 0)
+    assert recover(lambda X: whole(X)[:, :3], 12, method=Separation(), rng=0).model.heads == 3
+
+
+def test_an_estimate_that_the_run_has_outgrown_is_not_given():
+    class Expects:
+        def learn(self, problem):
+            problem.access.ledger.expect(10)
+            problem.ask(np.zeros((1000, 1, problem.dim)))
+
+    error = refusal(layer(PLAIN, CASES[0], 0), 8, method=Expects(), max_queries=500)
+    assert "needs at least" in str(error)

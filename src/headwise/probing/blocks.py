@@ -14,6 +14,7 @@ from headwise.probing import measure
 from headwise.probing.findings import Findings
 from headwise.probing.norm_after import find_norm_after
 from headwise.probing.structure import Structure
+from headwise.probing.subject import APART
 
 SPIKES = 2.0**50, 2.0**30, 2.0**14  # float32 holds the first one's square, and float16 the last
 SIZES = 4.0 ** np.arange(-17, 13)  # of entries, from below the root of any eps in use
@@ -109,6 +110,8 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
             "The oracle is not a pre-norm block: the effect of a token keeps growing with its "
             "size, so no norm comes before the attention."
         )
+    # Halfway up, a token is normalised to half its final length, and its square is a third of eps.
+    halfway = np.interp(-0.5, -np.minimum.accumulate(gaps) / gaps[0], np.log(sizes[:-1]))
     # Clipping and tanh also level off, but then follow a token's direction only in jumps.
     turn = TURN * rng.standard_normal((ROWS, d))
 
@@ -120,13 +123,14 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
     moves, least = slopes(X[:, 0], top), SAME * TURN * gaps[0] - 4 * rounding
     # A sharp head may ignore all these tokens, but then it heeds their negatives.
     flat = moves.max() < least and slopes(-X[:, 0], answers(-sizes[-1] * X[:, 0])).max() < least
-    if flat or np.median(moves) <= -4 * rounding:
+    # Jumps can pass for rounding, but true rounding shows on small tokens too.
+    small = X * [[np.exp(halfway) / 4], [1]]
+    jagged = rounding > SAME / 4 * gaps[0] and rounding > APART * measure.noise(view, small, rng)
+    if flat or jagged or np.median(moves) <= -4 * rounding:
         raise RecoveryError(
             "The oracle is not a pre-norm block: the effect of a token levels off as it grows, but "
             "then no longer follows its direction smoothly, as it does under a norm."
         )
-    # Halfway up, a token is normalised to half its final length, and its square is a third of eps.
-    halfway = np.interp(-0.5, -np.minimum.accumulate(gaps) / gaps[0], np.log(sizes[:-1]))
     _require_one_norm(gaps / gaps[0], sizes, max(rounding, drift) / gaps[0], np.exp(halfway))
     shifted = rms(answers(sizes[-1] * (X[:, 0] + 1)) - top)
     kind: Kind = "layer" if shifted < SAME * gaps[0] + 3 * rounding else "rms"
