@@ -16,6 +16,7 @@ from headwise.learners.scores.mixtures import Mixer
 SIGNS = np.array([1, -1])[:, None, None]
 AT_ONCE = 64  # last tokens whose answers are unmixed together
 WIDEST = 1.5  # the spread of scores past which they starve some tokens of weight
+FLOOR = 0.15  # of a weight's noise. A weight that reads as less would give a wild logarithm.
 SHORTENINGS = 4  # of steps that are far past that
 
 
@@ -61,6 +62,7 @@ class Opposed:
             own = [np.stack([v.after(last) for v in self.mixer.values], axis=1)]
         found = np.empty((groups, 2, len(last), len(self.heads), rows.shape[1]))
         sizes = np.full(len(last), self.size)
+        least = max(1e-9, FLOOR * min(self.mixer.noise, 0.3) / (rows.shape[1] + 1))
         for group in range(groups):
             hard = np.arange(len(last))
             for _ in range(SHORTENINGS):
@@ -70,11 +72,13 @@ class Opposed:
                 weights = self._weights(group, answers - start[hard], unknown) / size
                 weights = weights * SIGNS[..., None]
                 rest = 1 - weights.sum(axis=3, keepdims=True)
-                forth, back = np.log(weights.clip(min=1e-9) / rest.clip(min=1e-9)) / 2
+                forth, back = np.log(weights.clip(min=least) / rest.clip(min=least)) / 2
                 found[group][:, hard] = (forth - back) / size, forth + back
                 # A last token with a large key gets shorter steps, here and in the later groups.
+                # Noise can shorten them too, so they grow back when the scores are small.
                 excess = np.sqrt(np.mean((forth - back) ** 2, axis=2)).max(axis=1) / WIDEST
-                sizes[hard] /= np.where(excess > 1.2, excess.clip(max=3), 1)
+                divisor = np.select([excess > 1.2, excess < 0.5], [excess.clip(max=3), 2 / 3], 1)
+                sizes[hard] = np.minimum(sizes[hard] / divisor, self.size)
                 if not len(hard := hard[excess > 2]):
                     break
         return found.transpose(1, 3, 0, 4, 2).reshape(2, len(self.heads), -1, len(last))
