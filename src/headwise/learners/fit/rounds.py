@@ -135,8 +135,10 @@ def _settled(layer: Layer, data: Data, noisy: bool) -> Layer:
         if (now := data.misfit(layer)) > FALLING * before:
             if not noisy and now < 1:
                 break
+            # Well above the noise, an unsure head is only chasing what no head can fit.
+            unsure = EARNED if now > CLOSE else LOST
             # With a generator of its own, so that looking changes no query.
-            if noisy and _worst(with_uncertainty(layer, data, np.random.default_rng(0))) > LOST:
+            if noisy and _worst(with_uncertainty(layer, data, np.random.default_rng(0))) > unsure:
                 break
         before = now
     return layer
