@@ -18,6 +18,7 @@ AT_ONCE = 64  # last tokens whose answers are unmixed together
 WIDEST = 1.5  # the spread of scores past which they starve some tokens of weight
 FLOOR = 0.15  # of a weight's noise. A weight that reads as less would give a wild logarithm.
 SHORTENINGS = 4  # of steps that are far past that
+SHORTEST = 1e-3  # of the usual step
 
 
 class Reading(NamedTuple):
@@ -62,6 +63,7 @@ class Opposed:
             own = [np.stack([v.after(last) for v in self.mixer.values], axis=1)]
         found = np.empty((groups, 2, len(last), len(self.heads), rows.shape[1]))
         sizes = np.full(len(last), self.size)
+        shortest = self.size * np.clip(self.mixer.noise, SHORTEST, 1)  # or it would read only noise
         least = max(1e-9, FLOOR * min(self.mixer.noise, 0.3) / (rows.shape[1] + 1))
         for group in range(groups):
             hard = np.arange(len(last))
@@ -78,7 +80,7 @@ class Opposed:
                 # Noise can shorten them too, so they grow back when the scores are small.
                 excess = np.sqrt(np.mean((forth - back) ** 2, axis=2)).max(axis=1) / WIDEST
                 divisor = np.select([excess > 1.2, excess < 0.5], [excess.clip(max=3), 2 / 3], 1)
-                sizes[hard] = np.minimum(sizes[hard] / divisor, self.size)
+                sizes[hard] = np.clip(sizes[hard] / divisor, shortest, self.size)
                 if not len(hard := hard[excess > 2]):
                     break
         return found.transpose(1, 3, 0, 4, 2).reshape(2, len(self.heads), -1, len(last))
