@@ -31,7 +31,7 @@ class Samples:
     def at_least(self, wanted: int) -> Data:
         """All the answers so far, after asking for more if there are fewer than `wanted`."""
         if (count := wanted - len(self._X)) > 0:
-            self._access.ledger.expect(count)
+            self._access.ledger.expect(count, firm=False)
             X = self.draw(count, 3)
             answers = self._access.ask(X, extreme=True)
             self._X, self._answers = np.vstack([self._X, X]), np.vstack([self._answers, answers])

@@ -5,7 +5,7 @@ token can be, the others must start from a shorter a·q. Both add the same to th
 a·q + u and a·q − u, so half their difference is u·k_h(q).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ AT_ONCE = 64  # last tokens whose answers are unmixed together
 WIDEST = 1.5  # the spread of scores past which they starve some tokens of weight
 FLOOR = 0.15  # of a weight's noise. A weight that reads as less would give a wild logarithm.
 SHORTENINGS = 4  # of steps that are far past that
+STARVING = 3  # a gap between the scores of a·q and q that leaves one of them too little weight
+HALVINGS = 3  # of the steps, to close that gap
 SHORTEST = 1e-3  # of the usual step
 
 
@@ -54,36 +56,55 @@ class Opposed:
         share = (np.sqrt(along**2 + square * spare) - along) / square
         return np.asarray(np.minimum(share, 1)[:, None] * last)
 
-    def _some(self, groups: int, last: Array, copies: int) -> Array:
+    def _some(self, groups: int, last: Array, copies: int, halvings: int = HALVINGS) -> Array:
+        """Where a·q scores far from q, one starves the other. Shorter steps let a be nearer one."""
         g, rows, centres = self.mixer.g, self.mixer.rows, self.centres(last)
         if np.array_equal(centres, last):
-            start, own = g.alone(last), []
+            start, own, halvings = g.alone(last), [], 0
         else:  # the values of a·q − q are mostly in this answer, so their errors cancel
             start = self._ask(rows[:1], np.zeros((len(last), 1, 1)), centres, last, copies)[0]
             own = [np.stack([v.after(last) for v in self.mixer.values], axis=1)]
         found = np.empty((groups, 2, len(last), len(self.heads), rows.shape[1]))
-        sizes = np.full(len(last), self.size)
-        shortest = self.size * np.clip(self.mixer.noise, SHORTEST, 1)  # or it would read only noise
-        least = max(1e-9, FLOOR * min(self.mixer.noise, 0.3) / (rows.shape[1] + 1))
+        sizes, starved = np.full(len(last), self.size), np.zeros(len(last), bool)
         for group in range(groups):
-            hard = np.arange(len(last))
+            hard = np.flatnonzero(~starved)
             for _ in range(SHORTENINGS):
+                if not len(hard):
+                    break
                 size = sizes[hard, None, None]
                 answers = self._ask(SIGNS * rows[group], size, centres[hard], last[hard], copies)
                 unknown = [g.hidden(last[hard], answers), *(x[hard] for x in own)]
-                weights = self._weights(group, answers - start[hard], unknown) / size
-                weights = weights * SIGNS[..., None]
-                rest = 1 - weights.sum(axis=3, keepdims=True)
-                forth, back = np.log(weights.clip(min=least) / rest.clip(min=least)) / 2
-                found[group][:, hard] = (forth - back) / size, forth + back
-                # A last token with a large key gets shorter steps, here and in the later groups.
-                # Noise can shorten them too, so they grow back when the scores are small.
-                excess = np.sqrt(np.mean((forth - back) ** 2, axis=2)).max(axis=1) / WIDEST
-                divisor = np.select([excess > 1.2, excess < 0.5], [excess.clip(max=3), 2 / 3], 1)
-                sizes[hard] = np.clip(sizes[hard] / divisor, shortest, self.size)
-                if not len(hard := hard[excess > 2]):
-                    break
-        return found.transpose(1, 3, 0, 4, 2).reshape(2, len(self.heads), -1, len(last))
+                odd, even = self._scores(
+                    self._weights(group, answers - start[hard], unknown) / size
+                )
+                found[group][:, hard] = odd / size, even
+                excess = np.sqrt(np.mean(odd**2, axis=2)).max(axis=1) / WIDEST
+                sizes[hard], hard = self._resized(sizes[hard], excess), hard[excess > 2]
+            # Rotations are read from the even part too, which needs the centres as they are.
+            if not group and halvings and not g.findings.rotary:
+                starved = np.abs(found[0, 1].mean(axis=2)).max(axis=1) > STARVING
+        found = found.transpose(1, 3, 0, 4, 2).reshape(2, len(self.heads), -1, len(last))
+        if starved.any():
+            shorter = replace(self, size=self.size / 2)
+            found[..., starved] = shorter._some(groups, last[starved], copies, halvings - 1)
+        return found
+
+    def _scores(self, weights: Array) -> tuple[Array, Array]:
+        """The odd and the even part, from the weights that the steps forth and back were given."""
+        least = max(1e-9, FLOOR * min(self.mixer.noise, 0.3) / (weights.shape[3] + 1))
+        weights = weights * SIGNS[..., None]
+        rest = 1 - weights.sum(axis=3, keepdims=True)
+        forth, back = np.log(weights.clip(min=least) / rest.clip(min=least)) / 2
+        return forth - back, forth + back
+
+    def _resized(self, sizes: Array, excess: Array) -> Array:
+        """A last token with a large key gets shorter steps, here and in the later groups.
+
+        Noise can shorten them too. So they grow back, and never get so short as to read only noise.
+        """
+        divisor = np.select([excess > 1.2, excess < 0.5], [excess.clip(max=3), 2 / 3], 1)
+        shortest = self.size * np.clip(self.mixer.noise, SHORTEST, 1)
+        return np.asarray(np.clip(sizes / divisor, shortest, self.size))
 
     def _ask(self, steps: Array, sizes: Array, centres: Array, last: Array, copies: int) -> Array:
         """The answers for each set of steps (m, d) and each last token, with its size of step."""
