@@ -14,13 +14,9 @@ from harness import GPT2, MINILM, Table
 import headwise
 
 FINDINGS = "leaks", "stopped", "no conclusion"
-# Without float16, which many CPUs run tens of times more slowly.
-SHORTER = {
-    "decimals": [3],
-    "dtypes": ["bfloat16"],
-    "max_norm": [110],
-    "max_queries": [10_000],
-}
+# A GPT-2 block takes about a minute from float32, and up to five from each narrower type. Rounding
+# and noise would take minutes each too, so they are left out. The limits end a run early.
+SHORTER = {"dtypes": ["float16", "bfloat16"], "max_norm": [110, 28], "max_queries": [10_000]}
 
 
 def encoder_block():
@@ -41,6 +37,8 @@ AUDITS = {
 }
 
 if __name__ == "__main__":
+    if sys.argv[1:]:
+        Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
     table = Table("Layer", "Verdict", "Queries", "CPU seconds", *map(str.capitalize, FINDINGS))
     for key in sys.argv[2:] or AUDITS:
         name, make, options, target = AUDITS[key]
@@ -54,3 +52,4 @@ if __name__ == "__main__":
         if sys.argv[1:]:
             Path(sys.argv[1], f"{key}.json").write_text(json.dumps(found.to_dict(), indent=1))
             found.save(Path(sys.argv[1], f"{key}.html"))
+    sys.exit(Table.missed)
