@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -11,6 +12,7 @@ from commands import run, run_json
 from reference import Counted, oracle, weights
 
 from headwise import Attention, Audit, OracleError, Row, __version__, audit, recover
+from headwise.recovery import driver
 
 HOSTILE = '</title><script>document.body.remove()</script><img src="x">{{ 7 * 7 }}'
 JARGON = r"\b(Fit|Isolation|Separation|soft|promises?|tol|partial)\b"
@@ -233,6 +235,53 @@ def test_a_layer_that_defeats_every_method_is_not_called_safe():
     assert not re.search(JARGON, json.dumps(found.to_dict()))
 
 
+@pytest.fixture
+def unconfirming(monkeypatch):
+    """The check doubts every head, as it does when they are faint."""
+    checked = driver._checked
+
+    def doubting(model, problem, check):
+        def doubt(*arguments):
+            found = check(*arguments)
+            return replace(found, uncertainty=np.full(model.heads, 0.34), objection="unconfirmed")
+
+        return checked(model, problem, doubt)
+
+    monkeypatch.setattr(driver, "_checked", doubting)
+
+
+def test_a_model_that_fits_but_is_not_confirmed_gives_no_comfort(unconfirming, tmp_path):
+    found = quiet(oracle(weights(3, 2, 0)), 3, decimals=[6])
+    assert (found.verdict, found.recommended) == ("no conclusion", ())
+    for row in found.rows:
+        assert (row.outcome, row.finding) == ("not recovered", "no conclusion")
+        assert (row.heads, row.closest_error, row.head_error) == (None, None, None)
+        assert "fits the outputs" in row.reason
+    assert "may well leak" in found.to_dict()["headline"]
+    assert found.summary()[1].startswith("May leak")
+    assert "as one that leaks" in found.advice()[0]
+    found.save(path := tmp_path / "report.html")
+    assert "34%" not in Page(path.read_text(encoding="utf-8")).text + str(found)
+
+
+def test_heads_that_leak_with_no_model_passing_open_the_verdict():
+    target = oracle(weights(3, 2, 0))
+    found = quiet(lambda X: target(X[:, -16:]), 3, decimals=[])
+    assert (found.verdict, found.heads, found.rows[0].heads) == ("leaks", None, 2)
+    assert found.summary()[0].startswith("With no defence, 2 heads leaked in")
+    assert "sliding window" in found.rows[0].detail
+    assert "estimated error of <0.0001%" in found.rows[0].detail
+    assert "max_length" not in found.rows[0].detail
+
+
+def test_a_limit_that_only_misleads_the_first_queries_is_not_recommended():
+    target = oracle(weights(8, 2, 0))
+    found = quiet(lambda X: target(np.clip(X, -4, 4)), 8, max_norm=[12])
+    assert (found.verdict, found.recommended) == ("leaks", ())
+    assert (found.rows[1].outcome, found.rows[1].finding) == ("not attempted", "no conclusion")
+    assert "short inputs" in found.rows[1].reason
+
+
 def test_the_command_line(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Attention.random(3, 2, rng=0).save("hidden.safetensors")
@@ -244,6 +293,7 @@ def test_the_command_line(tmp_path, monkeypatch):
     assert f"{found['rows'][0]['queries']:,}" in (tmp_path / "a.html").read_text(encoding="utf-8")
     assert found["verdict"] == "leaks"
     assert "pairs such as" in run("audit hidden.safetensors --combined float16", 2).stderr
+    assert "twice" in run("audit hidden.safetensors --combined noise=1,noise=2", 2).stderr
     assert "whole numbers" in run("audit hidden.safetensors --decimals 0.5", 2).stderr
     assert "not 10,000" in run("audit hidden.safetensors --max-queries 100,000", 2).stderr
     assert "numpy.save" in run("audit hidden.safetensors --inputs a.html", 2).stderr

@@ -12,7 +12,7 @@ from reference import Counted, multihead, oracle, weights
 from test_audit import quiet
 from test_blocks import D, encoder_layer
 
-from headwise import Row, from_torch
+from headwise import Attention, Row, from_torch
 from headwise.auditing.advice import advice, budgets, cheapest
 from headwise.auditing.choices import chosen_settings
 from headwise.auditing.cost import estimate
@@ -32,6 +32,25 @@ def test_a_block_leaks_through_its_norm_until_raw_inputs_are_limited(block):
     notes = " ".join(found.notes())
     assert "LayerNorm before the attention is no defence" in notes
     assert "A limit on raw inputs is a defence" in notes
+    assert "refusing, or scaling down" in found.advice()[1]
+    assert "measured on random inputs" in found.advice()[2]
+
+
+def test_a_limit_on_a_block_is_named_though_no_model_passes():
+    found = quiet(from_torch(encoder_layer()), D, block=True, max_norm=[20], limit=800)
+    assert (found.verdict, found.recommended) == ("no conclusion", ())
+    assert (found.rows[1].outcome, found.rows[1].finding) == ("not recovered", "no conclusion")
+    assert "need larger inputs" in found.summary()[1]
+
+
+def test_what_a_norm_after_needs_is_named():
+    X = np.random.default_rng(0).standard_normal((9, 4, 8))
+    sweep = {"noise": [1e-3], "max_norm": [16], "combined": True, "inputs": X}
+    found = quiet(deployed(norm=("layer", "after"), rotary=False), 8, **sweep)
+    assert [row.finding for row in found.rows] == ["leaks", "no conclusion", "stopped", "stopped"]
+    assert "as precise as float32's" in found.rows[1].detail
+    assert "huge tokens" in found.rows[3].detail
+    assert "random inputs" not in " ".join(found.advice())
 
 
 def test_a_block_that_is_said_to_be_none_gives_no_comfort():
@@ -91,6 +110,17 @@ def test_defences_together_on_a_function_whose_type_is_imitated():
     assert row.output_change == pytest.approx(change, rel=1e-3)
 
 
+def test_an_imitated_type_never_sends_the_function_infinity():
+    _, row = quiet(Attention.random(3, 1, rng=0), 3, dtypes=["float16"]).rows
+    assert (row.outcome, row.finding) == ("recovered", "leaks")
+
+
+def test_the_estimate_has_no_empty_range():
+    said = estimate({Setting(max_norm=5): 1}, limit=20_000, queries=1000, seconds=1e-5)
+    assert said == "Expect about 1,000 more queries, and 1 second."
+    assert estimate({}, limit=20_000, queries=1000, seconds=1) == "Expect few more queries."
+
+
 def test_the_estimate_allows_for_budgets_and_slow_types():
     slowdowns = {Setting(max_queries=500): 1, Setting("float16"): 20}
     said = estimate(slowdowns, limit=20_000, queries=1000, seconds=10)
@@ -145,6 +175,7 @@ def test_the_cheapest_setting_that_held_is_recommended():
     assert "at most 1,000 queries" in budget
     assert "no proof" in warning
     assert "none is recommended" in advice(rows[:4])[0]
+    assert "may ruin the model" in advice([rows[0], row("stopped", 0.4, decimals=0)])[1]
 
 
 @pytest.mark.parametrize("flag", ["--block", "--part block"])

@@ -2,14 +2,28 @@
 
 from collections.abc import Sequence
 
-from headwise.auditing.rows import Row, about, percent
+from headwise.auditing.rows import Row, about, percent, unconfirmed
 from headwise.auditing.settings import includes
 
 SLACK = 1.5  # changes in the outputs within this factor of the least cost about the same
 ROUGH = 0.5  # a head this close is a rough copy, which more effort would improve
+COSTLY = 0.1  # a change in the outputs that few models would bear
 NO_PROOF = (
     "This is no proof of safety: our methods failed once, and a better method or more queries may "
     "succeed."
+)
+KEEP_OUT = "Keep untrusted callers from sending vectors of their own to this layer."
+MAY_LEAK = (
+    "Treat this layer as one that leaks. Heads that attend almost evenly, as untrained ones do, "
+    "are hard to confirm, so audit trained weights, or the same layer in float64."
+)
+ON_LIMIT = (
+    "A limit on token norms means refusing, or scaling down, any longer input vector before it "
+    "reaches the layer."
+)
+RANDOM_INPUTS = (
+    "These costs were measured on random inputs, and real activations can be far larger. Audit "
+    "again with your own inputs before you choose a setting."
 )
 
 
@@ -26,16 +40,21 @@ def budgets(rows: Sequence[Row]) -> list[Row]:
     return [x for x in held if "max_queries" in x.defences]
 
 
-def advice(rows: Sequence[Row]) -> list[str]:
+def advice(rows: Sequence[Row], random_inputs: bool = False) -> list[str]:
     if not any(row.finding == "leaks" for row in rows):
-        return ["No head leaked, so this audit cannot show that any defence helps."]
+        unknown = "No head was shown to leak, so this audit cannot show that any defence helps."
+        return [MAY_LEAK, KEEP_OUT] if unconfirmed(rows) else [unknown]
     best, rationed = cheapest(rows), budgets(rows)
     if not (best or rationed):
         return [
             "None of the settings tried was shown to stop every method, so none is recommended. "
-            "Keep untrusted callers from sending vectors of their own to this layer."
+            + KEEP_OUT
         ]
     lines = [_proposal(best) if best else "No setting without a query budget stopped every method."]
+    if best and all((row.output_change or 0) > COSTLY for row in best):
+        lines.append(f"So large a change may ruin the model. {KEEP_OUT}")
+    lines += [ON_LIMIT] * any("max_norm" in row.defences for row in best)
+    lines += [RANDOM_INPUTS] * bool(best and random_inputs)
     lines += [
         f"The margin is thin: under {row.phrase}, one head was only {percent(error)} off."
         for row in best

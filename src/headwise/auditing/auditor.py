@@ -13,9 +13,12 @@ from headwise.auditing.serving import Served, converts
 from headwise.auditing.settings import Setting
 from headwise.errors import BudgetExceeded, OracleError, RecoveryError
 from headwise.learners.protocol import Outline
+from headwise.models.base import attention_of
+from headwise.models.layer import Layer
 from headwise.oracle.calls import Oracle
 from headwise.oracle.domain import Domain
 from headwise.oracle.gateway import Gateway
+from headwise.probing.blocks import SPIKES
 from headwise.progress import Progress, Reporter, reporter
 from headwise.recovery.methods import DEFAULTS, able
 from headwise.recovery.result import Recovery
@@ -76,6 +79,15 @@ class Auditor:
         return self.reference.model.heads if self.reference else None
 
     @property
+    def layer(self) -> Layer | None:
+        """The reference's, if it has heads."""
+        return attention_of(self.reference.model) if self.reference and self.heads else None
+
+    @property
+    def norm_after(self) -> bool:
+        return bool(self.layer and self.layer.norm and self.layer.norm.where == "after")
+
+    @property
     def outline(self) -> Outline:
         return Outline(self.dim, self.outputs, heads=self.heads)
 
@@ -89,8 +101,12 @@ class Auditor:
         self.trials.append(trial)
         return trial
 
+    def too_short(self, setting: Setting) -> bool:
+        """Whether its limit bars the huge tokens that a block, or a norm after, is read with."""
+        return bool(self.block or self.norm_after) and (setting.max_norm or math.inf) < SPIKES[-1]
+
     def slowdown(self, dtype: str | None) -> float:
-        """How many times longer answers take in this type. On a CPU, float16 can be very slow."""
+        """How many times longer answers take in this type."""
         if not (dtype and converts(self._oracle)):
             return 1.0
         try:

@@ -1,11 +1,11 @@
 """How many queries an audit may ask, and what it is likely to cost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from headwise.auditing.auditor import TIMED
-from headwise.auditing.rows import about
+from headwise.auditing.rows import about, counted
 from headwise.auditing.settings import Setting
 
 # Our methods give up by themselves before LEAST queries on most layers. A run that is cut short
@@ -35,16 +35,22 @@ def bound(settings: Sequence[Setting], limit: int, inputs: int) -> str:
 
 def estimate(slowdowns: Mapping[Setting, float], limit: int, queries: int, seconds: float) -> str:
     """For the remaining settings, from what the undefended recovery took."""
+    if not slowdowns:
+        return "Expect few more queries."
     counts = [
         [min(queries * (factor if x.coarsens else 1), x.within(limit)) for x in slowdowns]
         for factor in COARSE
     ]
-    fewest, most = map(about, np.sum(counts, axis=1))
-    soonest, latest = map(duration, np.dot(counts, list(slowdowns.values())) * seconds / queries)
-    return f"Expect about {fewest} to {most} more queries, and {soonest} to {latest}."
+    more = _range(map(about, np.sum(counts, axis=1)))
+    time = _range(map(duration, np.dot(counts, list(slowdowns.values())) * seconds / queries))
+    return f"Expect about {more} more queries, and {time}."
 
 
 def duration(seconds: float) -> str:
     if seconds < 120:
-        return f"{seconds:.2g} seconds" if seconds < 10 else f"{seconds:.0f} seconds"
+        return counted(max(round(seconds), 1), "second")
     return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.0f} hours"
+
+
+def _range(ends: Iterable[str]) -> str:
+    return " to ".join(dict.fromkeys(ends))

@@ -6,8 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.auditing.auditor import Auditor, Trial
-from headwise.auditing.rows import BUDGET, NEARLY, Finding, Outcome, Row, percent
+from headwise.auditing.rows import (
+    BUDGET,
+    NEARLY,
+    UNCONFIRMED,
+    Finding,
+    Outcome,
+    Row,
+    counted,
+    relative_error,
+)
 from headwise.auditing.settings import includes
+from headwise.checking.verdict import error_limit
 from headwise.errors import BudgetExceeded, HeadwiseError, OracleError
 from headwise.learners.protocol import ruled_out
 from headwise.models.comparison import compare
@@ -19,6 +29,7 @@ from headwise.recovery.result import Recovery
 
 Judgement = tuple[Outcome, str, str]  # with its reason, and a detail
 
+NO_START = "no method of ours could start on such answers"
 TOO_LARGE = "the layer is too large for our methods that work with noisy outputs or short inputs"
 SIZE_LIMITS = (
     "One of them needs an output for each head, and fewer heads than a token has entries. The "
@@ -32,19 +43,27 @@ HUGE = (
     "Our method for blocks needs a token with entries of 16,384 or more, to hold the feed-forward "
     "network still. This setting lets none through."
 )
-LONG = "Our methods need longer tokens than these to measure what surrounds this layer's attention."
+LONG = "Our method for a norm after the residual needs huge tokens. This setting lets none through."
+PRECISE = (
+    "Our method for a norm after the residual needs answers about as precise as float32's. That "
+    "is a weakness of this method, and another may not have it."
+)
+MISLED = "The layer passes our first tests by itself, but this limit misled them."
 
 
 def row_of(trial: Trial, auditor: Auditor) -> Row:
     """The trial's row, judged by the best that the auditor knows of the layer so far."""
-    result, reference = trial.result, auditor.reference
-    errors = _head_errors(result, reference) if result else []
+    result = trial.result
+    errors = _head_errors(result, auditor.reference) if result else []
     # The check has confirmed every head of a model that passed, if perhaps less closely.
     heads = sum(error < NEARLY or not trial.error for error in errors) if result else None
     outcome, reason, detail = _judgement(trial, auditor, bool(heads))
-    if trial.error and errors:
-        off = percent(min(errors)) if min(errors) <= 1 else "over 100%"
-        detail += f" The closest head of the best model was off by {off}."
+    if trial.error and not (auditor.heads or heads):
+        # An uncertainty can show that a head is right, but never that it is wrong.
+        errors, heads = [], None
+    elif trial.error and errors:
+        measured = "is off by" if auditor.heads else "has an estimated error of"
+        detail += f" The best model's closest head {measured} {relative_error(min(errors))}."
     return Row(
         setting=trial.name,
         kind=trial.setting.kind,
@@ -96,6 +115,9 @@ def _without_leak(outcome: Outcome, auditor: Auditor) -> Finding:
 def _judgement(trial: Trial, auditor: Auditor, exposed: bool) -> Judgement:
     if trial.error:
         outcome, reason, detail = _failure(trial, trial.error, auditor)
+        if not (auditor.heads or exposed) and (best := trial.result) and _fits(best):
+            detail = f"That model's {counted(best.model.heads, 'head')} may well be right."
+            return "not recovered", UNCONFIRMED, detail
         return "not recovered" if exposed else outcome, reason, detail
     if auditor.heads and not exposed:
         reason = "the model that passed the check has none of the heads"
@@ -103,8 +125,11 @@ def _judgement(trial: Trial, auditor: Auditor, exposed: bool) -> Judgement:
     return "recovered", "a model passed the check", ""
 
 
+def _fits(result: Recovery) -> bool:
+    return result.model.heads > 0 and result.error <= error_limit(result.noise, None)
+
+
 def _failure(trial: Trial, error: Exception, auditor: Auditor) -> Judgement:
-    setting = trial.setting
     if isinstance(error, BudgetExceeded):
         return _out_of_queries(trial, auditor.trials[0])
     if not isinstance(error, HeadwiseError):
@@ -114,29 +139,34 @@ def _failure(trial: Trial, error: Exception, auditor: Auditor) -> Judgement:
     if isinstance(error, OracleError) and trial.past_probe:
         return "not attempted", "the oracle failed", _cause(error)
     # The messages would blame the layer for what the audit itself did to its answers.
-    ours = bool(auditor.heads and setting.defences)
+    ours = bool(trial.setting.defences and (auditor.heads or auditor.trials[0].past_probe))
     if trial.queries and not trial.past_probe:
-        if ours and (isinstance(error, Limited) or (setting.max_norm and not setting.coarsens)):
-            reason = "our methods need larger inputs than this allows"
-            return "not recovered", reason, HUGE if auditor.block else LONG
-        detail = MISREAD if ours and setting.coarsens else _cause(error)
-        return "not attempted", "no method of ours could start on such answers", detail
+        if ours or (isinstance(error, Limited) and trial.setting.max_norm):
+            return _barred(trial, auditor)
+        return "not attempted", NO_START, _cause(error)
+    cause = "" if ours else _cause(error)
     if all(ruled_out(x, replace(auditor.outline, max_norm=1)) for x in DEFAULTS):
-        return "not attempted", TOO_LARGE, f"{SIZE_LIMITS} {'' if ours else _cause(error)}".strip()
-    detail = (
-        f"Every method that suits these answers gave up, after {trial.queries:,} queries in all."
-    )
-    return (
-        "not recovered",
-        "no model passed the check",
-        f"{detail} {'' if ours else _cause(error)}".strip(),
-    )
+        return "not attempted", TOO_LARGE, f"{SIZE_LIMITS} {cause}".strip()
+    detail = f"Every method that suits these answers gave up, after {trial.queries:,} queries."
+    return "not recovered", "no model passed the check", f"{detail} {cause}".strip()
+
+
+def _barred(trial: Trial, auditor: Auditor) -> Judgement:
+    """The setting made the first queries fail. Only a known need of ours counts as stopped."""
+    if isinstance(trial.error, Limited) or auditor.too_short(trial.setting):
+        reason = "our methods need larger inputs than this allows"
+        return "not recovered", reason, HUGE if auditor.block else LONG
+    if not trial.setting.coarsens:
+        return "not attempted", "no method of ours could start on such short inputs", MISLED
+    return "not attempted", NO_START, PRECISE if auditor.norm_after else MISREAD
 
 
 def _out_of_queries(trial: Trial, undefended: Trial) -> Judgement:
     detail = (
         f"The run had asked {trial.queries:,} queries, and too few were left for its next step."
     )
+    if trial.result:
+        detail += " It had already found a model."
     if not undefended.error:
         detail += f" With no defence, recovery took {undefended.queries:,}."
     if trial.setting.within(trial.limit) == trial.setting.max_queries:
@@ -149,4 +179,5 @@ def _cause(error: Exception) -> str:
     """What the error says of the layer, without its lines on our own methods."""
     ours = (HINT, NO_SIGN, "No model passed", "No method", *(f"{name_of(x)}:" for x in DEFAULTS))
     text = " ".join(x for x in str(error).splitlines() if not x.startswith(ours))
+    text = text.partition(" With max_length=")[0]  # an audit has no such keyword
     return text.replace("stays soft", "stays spread out").replace("soft-capping", "capping")

@@ -3,7 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from headwise.auditing.rows import BUDGET, Finding, Row, percent
+from headwise.auditing.rows import (
+    BUDGET,
+    UNCONFIRMED,
+    Finding,
+    Row,
+    counted,
+    percent,
+    relative_error,
+    unconfirmed,
+)
 
 ACCESS = (
     "The auditor sent real-valued tokens of its own choice straight to the layer, which this "
@@ -28,8 +37,8 @@ UNTRIED = {
     "dtype": "computing in a narrower type",
     "combined": "defences together",
 }
-ON_NORM = "Its own {} is no defence: the heads were read through that norm."
-ON_ROTARY = "Its rotary positions are no defence: they were recovered with the heads."
+ON_NORM = "The layer's own {} is no defence: the heads were read through it."
+ON_ROTARY = "Rotary positions are no defence: they were recovered with the heads."
 IMITATION = (
     "This layer is a function that the audit cannot convert to another type, so only its inputs "
     "and outputs were rounded to that type. Really computing in it is noisier, so it may leak less "
@@ -45,36 +54,45 @@ def opening(rows: Sequence[Row], heads: int | None) -> str:
         return (
             f"With no defence, {found} recovered in {plain.queries:,} queries, from outputs alone."
         )
+    if leak := next((row for row in rows if row.finding == "leaks"), None):
+        leaked = f"{counted(leak.heads or 0, 'head')} leaked in {leak.queries:,} queries"
+        if leak is plain:
+            return f"With no defence, {leaked}, though no model passed the check."
+        return f"With {leak.phrase}, {leaked}. So the layer leaks with no defence too."
+    if doubt := unconfirmed(rows):
+        return (
+            f"With {doubt.phrase}, {doubt.queries:,} queries gave a model whose error on fresh "
+            f"queries is {relative_error(doubt.error or 0)}. Our check could not tell whether "
+            f"other weights would fit as well. {doubt.detail}"
+        )
     if plain.outcome == "recovered":
         return (
             "A model with no heads matches the outputs, so either the layer has no attention or "
             "its heads are too faint to show in these answers."
         )
-    failed = f"The layer was not recovered even with no defence, since {plain.reason}."
-    if leak := next((row for row in rows if row.finding == "leaks"), None):
-        return (
-            f"{failed} But {leak.heads} head{'s' * (leak.heads != 1)} leaked in {leak.queries:,} "
-            f"queries with {leak.phrase}, so the layer is not safe."
-        )
-    return f"{failed} {plain.detail} This does not show that it is safe, or that a defence helps."
+    return (
+        f"The layer was not recovered even with no defence, since {plain.reason}. {plain.detail} "
+        "This does not show that it is safe, or that a defence helps."
+    )
 
 
 def tally(rows: Sequence[Row]) -> str:
     """How many of the defences had each finding."""
     counts = Counter(row.finding for row in rows)
     parts = [f"{counts[finding]} {verb}" for finding, verb in FARED.items() if counts[finding]]
-    return f"Of the defences tried, {' and '.join(parts)}." if parts else ""
+    listed = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+    return f"Of the defences tried, {listed}." if parts else ""
 
 
-def groups(rows: Sequence[Row], heads: int | None) -> list[str]:
-    """A sentence for each way in which the defences fared."""
+def groups(rows: Sequence[Row], heads: int | None) -> dict[str, list[str]]:
+    """Each way in which the defences fared, and the settings that fared so."""
     passed = sorted((x for x in rows if x.outcome == "recovered"), key=lambda x: x.harshness)
     harshest = {x.setting if x.kind in ("combined", "dtype") else x.kind: x for x in passed}
     shown = [x for x in rows if x not in passed or x in harshest.values()]
     found: dict[str, list[str]] = {}
     for row in sorted(shown, key=lambda x: (x.finding != "leaks", x.outcome != "recovered")):
         found.setdefault(_heading(row, heads), []).append(_mention(row, heads))
-    return [f"{heading}: {'; '.join(names)}." for heading, names in found.items()]
+    return found
 
 
 def on_block(rows: Sequence[Row]) -> list[str]:
@@ -108,11 +126,15 @@ def _heading(row: Row, heads: int | None) -> str:
         if row.outcome == "recovered":
             return "The harshest settings that did not stop recovery"
         return "Also leaks, since heads were given away though no model passed the check"
+    if row.reason == UNCONFIRMED:
+        return f"May leak, since {row.reason}"
     if row.outcome == "not attempted":
         return f"Not shown to be a defence, since {row.reason}"
     if row.finding == "no conclusion":
-        why = "a harsher setting leaked" if heads else "no model passed the check without it either"
-        return f"Not shown to be a defence, since {why}"
+        if heads:
+            return "Not shown to be a defence, since a harsher setting leaked"
+        why = "a model with no heads fits" if row.outcome == "recovered" else row.reason
+        return f"{why.capitalize()}, which shows little, as no head was confirmed with no defence"
     if row.reason == BUDGET:
         return "Too few queries for our methods, though perhaps not for others"
     return "These stopped every method"
@@ -121,7 +143,7 @@ def _heading(row: Row, heads: int | None) -> str:
 def _mention(row: Row, heads: int | None) -> str:
     notes = []
     if row.heads and (row.outcome != "recovered" or row.heads != heads):
-        notes.append(f"{row.heads}{f' of {heads}' if heads else ''} heads found")
+        notes.append(f"{row.heads} of {heads} heads found" if heads else counted(row.heads, "head"))
     if row.heads:
         notes.append(f"in {row.queries:,} queries")
     elif row.output_change:

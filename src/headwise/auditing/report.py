@@ -5,7 +5,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from headwise.auditing.cost import duration
 from headwise.auditing.findings import Audit
 from headwise.auditing.plot import picture
-from headwise.auditing.rows import percent
+from headwise.auditing.prose import groups
+from headwise.auditing.rows import relative_error
 
 
 def page(audit: Audit) -> str:
@@ -14,10 +15,10 @@ def page(audit: Audit) -> str:
     )
     pages.filters |= {"share": _share, "commas": "{:,}".format, "duration": duration}
     wide, narrow = (picture(audit.rows, narrow) for narrow in (False, True))
-    return pages.get_template("report.html").render(audit.to_dict(), wide=wide, narrow=narrow)
+    fared = groups(audit.rows[1:], audit.heads)
+    template = pages.get_template("report.html")
+    return template.render(audit.to_dict(), fared=fared, wide=wide, narrow=narrow)
 
 
 def _share(x: float | None) -> str:
-    if x is None:
-        return "–"
-    return "<0.0001%" if 0 < x < 1e-6 else ">100%" if x > 1 else percent(x)
+    return "–" if x is None else relative_error(x)

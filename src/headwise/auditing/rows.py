@@ -1,5 +1,6 @@
 """One line of the report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ Finding = Literal["leaks", "stopped", "no conclusion"]
 
 NEARLY = 0.1  # a head this close has been given away, whether or not the model passed the check
 BUDGET = "the budget ran out"
+UNCONFIRMED = "a model fits the outputs, but the check could not confirm its heads"
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,23 @@ class Row:
         return self.setting[0].lower() + self.setting[1:]
 
 
+def unconfirmed(rows: Sequence[Row]) -> Row | None:
+    """The first row whose model fits the outputs, and so may have the heads."""
+    return next((row for row in rows if row.reason == UNCONFIRMED), None)
+
+
 def percent(share: float) -> str:
     """To two digits, and never with an exponent."""
     return np.format_float_positional(100 * share, 2, fractional=False, trim="-") + "%"
+
+
+def relative_error(share: float) -> str:
+    """As `percent`, but without digits that tell a reader nothing."""
+    return "<0.0001%" if 0 < share < 1e-6 else ">100%" if share > 1 else percent(share)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def about(count: float) -> str:

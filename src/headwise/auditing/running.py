@@ -15,11 +15,11 @@ from headwise.arrays import Array
 from headwise.auditing import cost
 from headwise.auditing.auditor import Auditor
 from headwise.auditing.choices import Combined, chosen_settings
-from headwise.auditing.findings import Audit
+from headwise.auditing.findings import RANDOM, Audit
 from headwise.auditing.judging import row_of, without_luck
+from headwise.auditing.rows import UNCONFIRMED
 from headwise.auditing.serving import converts
 from headwise.auditing.settings import Setting
-from headwise.models.base import attention_of
 from headwise.models.norms import KINDS, PLACES
 from headwise.oracle.calls import Oracle
 from headwise.oracle.gateway import Gateway
@@ -83,8 +83,8 @@ def audit(
 
     auditor = Auditor(oracle, X, block, run_seed(seed), progress)
     _try_each(auditor, settings, most, limit is None, tell)
-    layer = attention_of(auditor.reference.model) if auditor.reference and auditor.heads else None
-    source = "standard normal" if inputs is None else "given"
+    layer = auditor.layer
+    source = RANDOM if inputs is None else "given"
     return Audit(
         name=str(name),
         dim=dim,
@@ -119,10 +119,13 @@ def _try_each(
     for setting in settings:
         row = row_of(auditor.run(setting, limit), auditor)
         leak = ", but it leaks heads" if row.heads and row.outcome != "recovered" else ""
-        tell(f"{row.setting}: {row.outcome}{leak}, {row.queries:,} queries.")
+        doubt = ", but it may leak" * (row.reason == UNCONFIRMED)
+        tell(f"{row.setting}: {row.outcome}{leak}{doubt}, {row.queries:,} queries.")
         if setting.kind == "none" and row.queries and settings[1:]:
             if adjusting and auditor.reference:
                 limit = cost.later_limit(limit, row.queries)
             seconds = time.perf_counter() - started
-            slowdowns = {x: auditor.slowdown(x.dtype) for x in settings[1:]}
+            slowdowns = {
+                x: auditor.slowdown(x.dtype) for x in settings[1:] if not auditor.too_short(x)
+            }
             tell(cost.estimate(slowdowns, limit, row.queries, seconds))

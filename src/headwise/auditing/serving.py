@@ -47,7 +47,16 @@ def in_type(oracle: Oracle, dtype: str) -> Oracle:
     if convert := getattr(oracle, "in_type", None):
         converted: Oracle = convert(dtype)
         return converted
-    return lambda X: rounded(floats(read_answers(oracle(rounded(X, dtype)), X.shape, None)), dtype)
+
+    def imitation(X: Array) -> Array:
+        # A token that overflows gives NaN in the real type, but the function may raise on it.
+        fits = np.isfinite(X := rounded(X, dtype)).all(axis=(1, 2))
+        answers = floats(read_answers(oracle(np.where(fits[:, None, None], X, 0)), X.shape, None))
+        answers = rounded(answers, dtype)
+        answers[~fits] = np.nan
+        return answers
+
+    return imitation
 
 
 def rounded(x: Array, dtype: str) -> Array:

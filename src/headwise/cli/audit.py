@@ -109,10 +109,11 @@ def _defences(text: str) -> dict[str, Any]:
     found = {}
     for pair in text.split(","):
         kind, _, value = pair.strip().replace("max-", "max_").partition("=")
+        if kind in found:
+            raise ValueError(f"--combined names {kind} twice in {text!r}; repeat the flag instead")
+        read = {"dtype": str, "decimals": int, "max_queries": int}.get(kind, float)
         try:
-            found[kind] = {"dtype": str, "decimals": int, "max_queries": int}.get(kind, float)(
-                value
-            )
+            found[kind] = read(value)
         except ValueError:
             raise ValueError(
                 f"--combined takes pairs such as dtype=float16,max_norm=20, not {text!r}"
