@@ -17,7 +17,6 @@ from headwise.auditing.rows import (
     relative_error,
 )
 from headwise.auditing.settings import includes
-from headwise.checking.verdict import error_limit
 from headwise.errors import BudgetExceeded, HeadwiseError, OracleError
 from headwise.learners.protocol import ruled_out
 from headwise.models.comparison import compare
@@ -29,6 +28,7 @@ from headwise.recovery.result import Recovery
 
 Judgement = tuple[Outcome, str, str]  # with its reason, and a detail
 
+FITS = 0.05  # a model whose outputs are this close may have the heads, confirmed or not
 NO_START = "no method of ours could start on such answers"
 TOO_LARGE = "the layer is too large for our methods that work with noisy outputs or short inputs"
 SIZE_LIMITS = (
@@ -126,7 +126,7 @@ def _judgement(trial: Trial, auditor: Auditor, exposed: bool) -> Judgement:
 
 
 def _fits(result: Recovery) -> bool:
-    return result.model.heads > 0 and result.error <= error_limit(result.noise, None)
+    return result.model.heads > 0 and result.error < FITS
 
 
 def _failure(trial: Trial, error: Exception, auditor: Auditor) -> Judgement:

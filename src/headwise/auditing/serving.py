@@ -50,10 +50,10 @@ def in_type(oracle: Oracle, dtype: str) -> Oracle:
 
     def imitation(X: Array) -> Array:
         # A token that overflows gives NaN in the real type, but the function may raise on it.
-        fits = np.isfinite(X := rounded(X, dtype)).all(axis=(1, 2))
-        answers = floats(read_answers(oracle(np.where(fits[:, None, None], X, 0)), X.shape, None))
+        fits = np.isfinite(X := rounded(X, dtype)).all(axis=(1, 2), keepdims=True)
+        answers = floats(read_answers(oracle(np.where(fits, X, 0)), X.shape, None))
         answers = rounded(answers, dtype)
-        answers[~fits] = np.nan
+        answers[~fits.ravel()] = np.nan
         return answers
 
     return imitation
