@@ -18,7 +18,7 @@ from test_norms import (
 )
 from torch import nn
 
-from headwise import RecoveryError, from_torch, load, recover, recover_from_block, verify
+from headwise import RecoveryError, compare, from_torch, load, recover, recover_from_block, verify
 
 D = 32
 
@@ -91,6 +91,16 @@ def test_a_parallel_block(kind, eps):
     assert (model.heads, model.norm.kind) == (2, kind)
     assert model.norm.eps == pytest.approx(eps, rel=1e-3, abs=0)
     assert_is_half(model, half, 1e-3)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_heads_that_score_one_spike_far_from_all_other_tokens(sign):
+    """Large weights on one coordinate make a head seek or shun the spikes that use it."""
+    half = Sublayer(d=D)
+    with torch.no_grad():
+        half.attention.in_proj_weight[[0, D], 5] = torch.tensor([5.0, 5.0 * sign])
+    model = recover_from_block(oracle_of(Block(half)), D, **QUICK).model
+    assert max(match.error for match in compare(model, half.truth()).matched) < 1e-3
 
 
 def test_half_precision():
