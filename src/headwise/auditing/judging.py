@@ -32,7 +32,7 @@ FITS = 0.05  # a model whose outputs are this close may have the heads, confirme
 NO_START = "no method of ours could start on such answers"
 TOO_LARGE = "the layer is too large for our methods that work with noisy outputs or short inputs"
 SIZE_LIMITS = (
-    "One of them needs an output for each head, and fewer heads than a token has entries. The "
+    "One of them needs an output for each head, and two more entries in a token than heads. The "
     "other takes only layers with few parameters. A method without these limits may succeed."
 )
 MISREAD = (
