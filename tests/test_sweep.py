@@ -13,7 +13,17 @@ from harness import plain_attention
 from reference import Counted, oracle
 from test_executors import client, executor  # noqa: F401
 
-from headwise import Attention, Fit, HeadwiseError, Interpolation, Isolation, sweep, sweeping
+from headwise import (
+    Attention,
+    Fit,
+    HeadwiseError,
+    Interpolation,
+    Isolation,
+    RecoveryError,
+    sweep,
+    sweeping,
+    verify,
+)
 from headwise.sweeping.kinds import KINDS
 from headwise.sweeping.layers import Family, oracle_of
 from headwise.sweeping.precisions import precision_of
@@ -46,6 +56,9 @@ def idle(problem):
     raise ValueError("no idea")
 
 
+IDLE = f"ValueError: no idea (test_sweep.py, line {idle.__code__.co_firstlineno + 1})"
+
+
 def test_every_method_meets_the_same_layers_and_every_query_is_counted():
     seen, counts = {}, []
 
@@ -66,7 +79,7 @@ def test_every_method_meets_the_same_layers_and_every_query_is_counted():
     assert good.success
     assert good.error < 10 * good.uncertainty < 1e-12
     assert good.tokens > good.queries > good.learning_queries > counts[0]
-    assert (bad.success, bad.error, bad.failure) == (False, None, "ValueError: no idea")
+    assert (bad.success, bad.error, bad.failure) == (False, None, IDLE)
     assert bad.queries > bad.learning_queries == counts[1] == len(X)
 
 
@@ -120,6 +133,39 @@ def test_every_way_to_fail_is_a_row():
     found = sweep(methods, sizes="2x1", trials=1, max_queries=1000, max_norm=10)
     assert [row.failure.partition(":")[0] for row in found.rows] == list(methods)
     assert not any(row.success for row in found.rows)
+
+
+def test_a_fault_names_the_learners_last_line_and_not_a_librarys():
+    def helper():
+        return np.linalg.inv(np.zeros((2, 2)))
+
+    methods = {"deep": lambda _: helper(), "wrong": lambda _: hidden(2, 1, 5)}
+    deep, wrong = sweep(methods, sizes="2x1", trials=1).rows
+    line = helper.__code__.co_firstlineno + 1
+    assert deep.failure == f"LinAlgError: Singular matrix (test_sweep.py, line {line})"
+    assert "off by" in wrong.failure
+    assert "test_sweep.py" not in wrong.failure
+
+
+def test_an_odd_exception_is_a_row_too():
+    class Mute(Exception):
+        def __str__(self):
+            return self.missing
+
+    def raising(error):
+        def learn(problem):
+            raise error
+
+        return learn
+
+    methods = {
+        "no message": raising(Mute()),
+        "a bare model": raising(RecoveryError("stuck", hidden(2, 1, 0))),
+        "another problem's model": lambda _: verify(hidden(3, 1, 0), hidden(3, 1, 1), rng=0),
+    }
+    rows = sweep(methods, sizes="2x1", trials=1).rows
+    assert [row.failure.partition(":")[0] for row in rows] == ["Mute", *["RecoveryError"] * 2]
+    assert [row.error for row in rows] == [None] * 3
 
 
 def test_the_head_count_can_be_kept_back_and_outputs_can_be_vectors():

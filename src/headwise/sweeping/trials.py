@@ -2,13 +2,15 @@
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
+from traceback import TracebackException
 from typing import Any
 
 import numpy as np
 
 from headwise.errors import RecoveryError
 from headwise.learners.protocol import Learner
-from headwise.models.attention import Attention
+from headwise.models.attention import Attention, unwrap
 from headwise.models.comparison import compare, distance
 from headwise.oracle.calls import Oracle
 from headwise.oracle.ledger import Ledger
@@ -20,6 +22,7 @@ from headwise.sweeping.layers import Family, oracle_of
 from headwise.sweeping.precisions import Precision
 
 PROMISED = 10  # the factor in a result's promises, which docs/guarantees.md states
+PACKAGE = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +83,7 @@ class Trial:
             queries=ledger.queries,
             learning_queries=ledger.by_stage["learn"],
             tokens=ledger.tokens,
-            failure=" ".join(failure.split()),
+            failure=failure,
             **(self._judged(result, truth) if result else {}),
         )
 
@@ -99,8 +102,16 @@ class Trial:
                 ledger = run.gateway.ledger
                 return find_attention(run), ledger, ""
         except (Exception, SystemExit) as error:  # a fault in one method must not end the sweep
-            best = error.partial if isinstance(error, RecoveryError) else None
-            return best, ledger, f"{type(error).__name__}: {str(error).replace(HINT, '')}"
+            return self._best_rejected(error), ledger, _described(error)
+
+    def _best_rejected(self, error: BaseException) -> Recovery | None:
+        """The error's model, unless it is of another problem, as from a learner's own `recover`."""
+        best = error.partial if isinstance(error, RecoveryError) else None
+        if isinstance(best, Recovery) and isinstance(best.model, Attention):
+            layer = unwrap(best.model)
+            if (layer.dim, layer.outputs) == (self.family.dim, self.family.outputs):
+                return best
+        return None
 
     def _judged(self, result: Recovery, truth: Attention) -> dict[str, Any]:
         found = compare(result.model, truth)
@@ -115,3 +126,14 @@ class Trial:
             "distance": distance(result.model, truth),
             "broken_promise": result.verified and broken,
         }
+
+
+def _described(error: BaseException) -> str:
+    """The failure on one line. A row has no traceback, so it says where a learner's code broke."""
+    caught = TracebackException.from_exception(error)
+    text = f"{type(error).__name__}: {caught}".replace(HINT, "")
+    outside = [x for x in caught.stack if not Path(x.filename).is_relative_to(PACKAGE)]
+    if outside and not isinstance(error, RecoveryError):
+        *_, last = (x for x in outside if x.filename == outside[0].filename)
+        text += f" ({Path(last.filename).name}, line {last.lineno})"
+    return " ".join(text.split())
