@@ -168,6 +168,14 @@ def test_an_odd_exception_is_a_row_too():
     assert [row.error for row in rows] == [None] * 3
 
 
+def test_a_function_goes_by_its_own_name_and_a_repeated_method_runs_once():
+    def forgetful(problem): ...
+
+    rows = sweep([forgetful, forgetful, None, "Auto"], sizes="2x1", trials=1).rows
+    assert [row.method for row in rows] == ["forgetful", "auto"]
+    assert rows[0].failure.startswith("TypeError: forgetful.learn must return")
+
+
 def test_the_head_count_can_be_kept_back_and_outputs_can_be_vectors():
     told = []
     for tell in True, False:

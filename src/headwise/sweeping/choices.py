@@ -1,13 +1,12 @@
 """The methods, sizes and kinds of a sweep, from the ways in which people write them."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
 from headwise.arguments import Claims, dimension, whole
-from headwise.learners.protocol import Learner, Problem
+from headwise.learners.protocol import Learner
 from headwise.models.base import Model
 from headwise.recovery.methods import DEFAULTS, name_of
 from headwise.sweeping.kinds import KINDS
@@ -32,29 +31,18 @@ def methods_of(given: Any) -> dict[str, Learner | None]:
         pairs = [(str(name), method) for name, method in listed("methods", given.items())]
     else:
         pairs = [(_name(method), method) for method in listed("methods", given)]
-    learners: dict[str, Learner | None] = {}
+    methods: dict[str, object] = {}
     for name, method in pairs:
-        learner = _learner(name, method)
-        if name in learners and learners[name] != learner:
+        same = _name(method) if method is None or isinstance(method, str) else method
+        if methods.setdefault(name, same) != same:
             raise ValueError(f"two methods are called {name!r}; pass a dict from names to methods")
-        learners[name] = learner
-    return learners
+    return {name: _learner(name, method) for name, method in pairs}
 
 
 def _name(method: object) -> str:
     if method is None or isinstance(method, str):
         return "auto" if method is None else method.lower()
     return str(getattr(method, "__name__", name_of(method)))
-
-
-@dataclass(frozen=True)
-class Function:
-    """A function as a learner."""
-
-    function: Callable[[Problem], Model]
-
-    def learn(self, problem: Problem) -> Model:
-        return self.function(problem)
 
 
 def _learner(name: str, method: Any) -> Learner | None:
@@ -72,7 +60,8 @@ def _learner(name: str, method: Any) -> Learner | None:
             raise TypeError(f"{name}() failed, so give an instance of it: {error}") from None
         return learner
     if callable(method) and not isinstance(method, type | Model):
-        return Function(method)
+        # A class of the function's name, since errors call a learner by its class.
+        return _learner(name, type(_name(method), (), {"learn": staticmethod(method)}))
     raise TypeError(f"the method {name} has no `learn(problem)`, and is no such function itself")
 
 
