@@ -176,6 +176,15 @@ def test_a_function_goes_by_its_own_name_and_a_repeated_method_runs_once():
     assert rows[0].failure.startswith("TypeError: forgetful.learn must return")
 
 
+def test_the_summary_shows_a_rare_fault_beside_the_rejections():
+    def flaky(problem):
+        return idle(problem) if problem.dim == 4 else hidden(problem.dim, 1, 5)
+
+    *_, rejections, fault = str(sweep(flaky, sizes="2x1,3x1,4x1", trials=1)).splitlines()
+    assert rejections.startswith("flaky failed in 2 of 3 runs like this: RecoveryError: No model")
+    assert fault == f"flaky failed in 1 of 3 runs like this: {IDLE}"
+
+
 def test_the_head_count_can_be_kept_back_and_outputs_can_be_vectors():
     told = []
     for tell in True, False:
@@ -331,7 +340,7 @@ def test_a_users_names_stay_text(tmp_path):
     shown = [*names[:4], r"two\nlines\x1b[2J"]
     found.save(tmp_path / "runs.csv")
     assert [row["method"] for row in read(tmp_path / "runs.csv")] == ["'=1+1", *shown[1:]]
-    assert all(f"{name} raised in 1 of 1, as: ValueError: no idea" in str(found) for name in shown)
+    assert all(f"{name} failed in 1 of 1 runs like this: {IDLE}" in str(found) for name in shown)
     assert "<b>" not in found._repr_html_()
     (figure := found.plot()).savefig(BytesIO())
     assert [text.get_text() for text in figure.legends[0].get_texts()][:5] == shown

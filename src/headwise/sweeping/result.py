@@ -5,12 +5,12 @@ from __future__ import annotations
 import csv
 import io
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, fields
 from html import escape
 from pathlib import Path
-from statistics import median, median_high
+from statistics import median, median_high, mode
 from typing import TYPE_CHECKING
 
 from headwise.extras import require
@@ -72,18 +72,28 @@ class Sweep:
         ]
 
     def _notes(self) -> list[str]:
-        notes = ["The figures are medians over the trials, failed ones included."]
+        notes = ["The figures are medians over all trials, and the errors over those with a model."]
         for method in dict.fromkeys(x.method for x in self.rows):
             own = [x for x in self.rows if x.method == method]
-            if failures := Counter(x.failure for x in own if x.failure):
-                example = failures.most_common(1)[0][0]
-                example = example[:LONGEST_FAILURE] + "…" * (len(example) > LONGEST_FAILURE)
-                notes.append(f"{method} raised in {failures.total()} of {len(own)}, as: {example}")
+            notes += [
+                f"{method} failed in {count} of {len(own)} runs like this: {example}"
+                for count, example in _examples(x.failure for x in own if x.failure)
+            ]
             if wrong := sum(x.verified and not x.success for x in own):
                 notes.append(f"{method} passed the check in {wrong} with too large a true error.")
             if broken := sum(x.broken_promise for x in own):
                 notes.append(f"{method} was further off than its result promised in {broken}.")
         return list(map(printable, notes))
+
+
+def _examples(failures: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """A count and an example for each class of exception, so that rejections hide no fault."""
+    by_class = defaultdict(list)
+    for failure in failures:
+        by_class[failure.partition(":")[0]].append(failure)
+    for alike in by_class.values():
+        example = mode(alike)
+        yield len(alike), example[:LONGEST_FAILURE] + "…" * (len(example) > LONGEST_FAILURE)
 
 
 def _median(values: Iterable[float | None]) -> float | None:
