@@ -27,12 +27,16 @@ def _items(meaning: str) -> object:
 
 
 def sweep(
-    methods: Annotated[Items, _items(f"{', '.join(BUILT_IN)}, or file.py:name.")] = None,
+    methods: Annotated[
+        Items, _items(f"{', '.join(BUILT_IN)}, or file.py:name. Default: auto.")
+    ] = None,
     sizes: Annotated[Items, _items(f"Dimension x heads. Default: {sweeping.SIZES}.")] = None,
     precisions: Annotated[
-        Items, _items("Such as float32, 180digits, 6decimals, noise=1e-4.")
+        Items, _items("Such as float32, 180digits, 6decimals, noise=1e-4. Default: float64.")
     ] = None,
-    kinds: Annotated[Items, _items("Hard kinds of layer, such as rank-1, or all.")] = None,
+    kinds: Annotated[
+        Items, _items("Hard kinds of layer, such as rank-1, or all. Default: random.")
+    ] = None,
     trials: Annotated[int, Option(help="Layers of each kind and size.")] = sweeping.TRIALS,
     outputs: Annotated[int, Option(help="The width of a layer's answer.")] = 1,
     max_error: Annotated[
