@@ -56,7 +56,7 @@ def idle(problem):
     raise ValueError("no idea")
 
 
-IDLE = f"ValueError: no idea (test_sweep.py, line {idle.__code__.co_firstlineno + 1})"
+IDLE = f"ValueError: no idea (in idle, line {idle.__code__.co_firstlineno + 1})"
 
 
 def test_every_method_meets_the_same_layers_and_every_query_is_counted():
@@ -142,9 +142,9 @@ def test_a_fault_names_the_learners_last_line_and_not_a_librarys():
     methods = {"deep": lambda _: helper(), "wrong": lambda _: hidden(2, 1, 5)}
     deep, wrong = sweep(methods, sizes="2x1", trials=1).rows
     line = helper.__code__.co_firstlineno + 1
-    assert deep.failure == f"LinAlgError: Singular matrix (test_sweep.py, line {line})"
+    assert deep.failure == f"LinAlgError: Singular matrix (in helper, line {line})"
     assert "off by" in wrong.failure
-    assert "test_sweep.py" not in wrong.failure
+    assert "(in " not in wrong.failure
 
 
 def test_an_odd_exception_is_a_row_too():
@@ -288,9 +288,10 @@ def test_a_bad_argument_is_named_before_the_first_run(options, message):
 
 def test_an_executor_gives_the_same_rows(executor):  # noqa: F811
     methods = {"ours": Fit(), "closure": lambda problem: Isolation().learn(problem)}
+    methods["faulty"] = lambda problem: 1 / 0
     here, there = (sweep(methods, executor=x, **SMALL) for x in (None, executor))
     assert timeless(there) == timeless(here)
-    assert all(row.success for row in there.rows)
+    assert [row.success for row in there.rows] == [True, True, False] * 2
 
 
 def test_a_learner_that_cannot_travel_needs_threads(client):  # noqa: F811

@@ -135,5 +135,5 @@ def _described(error: BaseException) -> str:
     outside = [x for x in caught.stack if not Path(x.filename).is_relative_to(PACKAGE)]
     if outside and not isinstance(error, RecoveryError):
         *_, last = (x for x in outside if x.filename == outside[0].filename)
-        text += f" ({Path(last.filename).name}, line {last.lineno})"
+        text += f" (in {last.name}, line {last.lineno})"  # a worker's copy has no file name
     return " ".join(text.split())
