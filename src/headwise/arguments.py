@@ -47,22 +47,24 @@ def dimension(given: int | None, declared: object) -> int:
     return dim
 
 
-def tolerance(value: object, name: str = "tol") -> float:
+def _number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, not {value}")
     return float(value)
+
+
+def tolerance(value: object, name: str = "tol") -> float:
+    if not 0 <= (number := _number(name, value)) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+    return number
 
 
 def largest_norm(value: object) -> float:
     if value is None:
         return math.inf
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"max_norm must be a number, not {value!r}")
-    if not float(value) > 0:
+    if not (number := _number("max_norm", value)) > 0:
         raise ValueError(f"max_norm must be positive, not {value}")
-    return float(value)
+    return number
 
 
 def whole_digits(value: object) -> int:
@@ -72,11 +74,9 @@ def whole_digits(value: object) -> int:
 
 
 def step_size(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"t must be a number, not {value!r}")
-    if not 1e-250 < abs(float(value)) < 1e250:
+    if not 1e-250 < abs(number := _number("t", value)) < 1e250:
         raise ValueError(f"t must not be zero: its size must be from 1e-250 to 1e250, not {value}")
-    return float(value)
+    return number
 
 
 def real_array(name: str, value: object, long: bool = False, copy: bool | None = True) -> Array:

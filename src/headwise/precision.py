@@ -63,6 +63,11 @@ def balls(array: Array) -> Array:
     return objects([ball(x) for x in array.ravel().tolist()]).reshape(array.shape)
 
 
+def as_balls(answers: Array) -> Array:
+    """Like `balls`, for answers, which hold either floats or balls already."""
+    return answers if answers.dtype == object else balls(answers)
+
+
 def mpfs(array: Array, digits: int | None = None) -> Array:
     """The midpoints as `mpf`, rounded to `digits` if that is given."""
     if digits is not None:

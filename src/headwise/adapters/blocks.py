@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from headwise.adapters.families import class_of, library_class
+from headwise.adapters.families import class_of, is_patched, library_class
 from headwise.arguments import real_array
 from headwise.arrays import Array
 from headwise.models.norms import Norm
@@ -75,8 +75,7 @@ def keep_last(axis: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 def is_unchanged(block: nn.Module) -> bool:
     """Whether every part is a library's own, with no hook or patch that might mix positions."""
     return all(
-        type(part).__module__.startswith(("torch.nn.", "transformers."))
-        and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
+        type(part).__module__.startswith(("torch.nn.", "transformers.")) and not is_patched(part)
         for part in block.modules()
     )
 

@@ -32,14 +32,18 @@ class Family:
     whole: Callable[[Any, Tensor], tuple[Tensor, Tensor]] | None = None
 
 
+def is_patched(part: torch.nn.Module) -> bool:
+    """Whether a module has a hook, or a `forward` that was set on the instance."""
+    return bool(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
+
+
 def _is_bare(part: Any) -> bool:
     """Whether a part is its own weights alone, with no adapter, hook or patch."""
     kind = type(part)
     known = kind in (torch.nn.Linear, torch.nn.MultiheadAttention) or (
         kind.__module__ == "transformers.pytorch_utils"  # Conv1D
     )
-    hooked = part._forward_hooks or part._forward_pre_hooks
-    return known and not hooked and "forward" not in vars(part)
+    return known and not is_patched(part)
 
 
 def _affine(linear: Any, module: Any, inputs: int) -> Affine:
@@ -177,8 +181,13 @@ def library_class(module: object) -> str | None:
     """The name of the class whose `forward` the module has, if torch or transformers wrote it."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"expected a torch module, not {type(module).__name__}")
-    owner = next(kind for kind in class_of(module).__mro__ if "forward" in vars(kind))
+    owner = forward_owner(module)
     return owner.__name__ if owner.__module__.startswith(("torch.", "transformers.")) else None
+
+
+def forward_owner(module: torch.nn.Module) -> type:
+    """The class that defines the module's `forward`."""
+    return next(kind for kind in class_of(module).__mro__ if "forward" in vars(kind))
 
 
 def refuse_outside(model_type: object) -> None:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwise.adapters.families import Affine, class_of
+from headwise.adapters.families import Affine, forward_owner
 
 
 class Positions:
     """The model's own rotary embedding, built from the config that its attention holds."""
 
     def __init__(self, attention: Any, at_zero: bool) -> None:
-        kind = next(x for x in class_of(attention).__mro__ if "forward" in vars(x))
+        kind = forward_owner(attention)
         name = kind.__name__.replace("Attention", "RotaryEmbedding")
         with torch.device("cpu"):
             embedding = getattr(sys.modules[kind.__module__], name)(copy.deepcopy(attention.config))

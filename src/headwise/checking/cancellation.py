@@ -4,7 +4,12 @@ import numpy as np
 
 from headwise.arrays import Array, orthonormal, svd
 from headwise.models.layer import Head, Layer, Matrix
-from headwise.models.response import rounding_gain, score_derivatives, soft_inputs
+from headwise.models.response import (
+    last_with_one,
+    rounding_gain,
+    score_derivatives,
+    soft_inputs,
+)
 
 DIM = 4  # what cancels in the whole space cancels in a subspace too, so a small one errs safely
 
@@ -20,7 +25,7 @@ def cancellation(layer: Layer, largest: float, rng: np.random.Generator) -> Arra
     # A key has only this share of its length in the subspace, so tokens there may be longer.
     largest *= np.sqrt(layer.dim / small.dim)
     X = np.concatenate([soft_inputs(head, count, 3, 2.0, rng, largest) for head in small.heads])
-    q = np.column_stack([X[:, -1], np.ones(len(X))])
+    q = last_with_one(X)
     weights = 1 / rounding_gain(small, X)[:, None, None]
 
     def by_value(tokens: Array) -> Array:

@@ -8,7 +8,7 @@ from headwise.models.layer import Layer
 from headwise.models.precise import PreciseOracle
 from headwise.oracle.access import Access
 from headwise.oracle.calls import not_finite
-from headwise.precision import balls, working
+from headwise.precision import as_balls, working
 
 
 class Sample(NamedTuple):
@@ -31,10 +31,7 @@ def sampler(layer: Layer) -> Sampler:
     precise = PreciseOracle(layer, digits, scalar=False)
 
     def sample(X: Array, answers: Array) -> Sample:
-        predicted, answers = (
-            precise.balls(X),
-            answers if answers.dtype == object else balls(answers),
-        )
+        predicted, answers = precise.balls(X), as_balls(answers)
         with working(digits):
             return Sample(X, floats(answers), floats(answers - predicted))
 

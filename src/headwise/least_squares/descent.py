@@ -11,6 +11,7 @@ from scipy.linalg.lapack import dposv
 from headwise.arrays import Array, lengths, norm, relative, svd, unit
 from headwise.least_squares.tangent import Tangent
 from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.response import linear_features
 
 Solver = Callable[[float], tuple[Array, float]]  # damping to a step, and the share of χ² it removes
 
@@ -87,8 +88,7 @@ def converging(layer: Layer, data: Data) -> Iterator[Layer]:
 
 def with_best_values(layer: Layer, data: Data) -> tuple[Layer, Array]:
     """The values enter linearly. Solving for them anew lets a step follow a curved valley."""
-    q = np.column_stack([data.X[:, -1], np.ones(len(data.X))])
-    design = data.weights * np.hstack([*(head.mean_token(data.X) for head in layer.heads), q])
+    design = data.weights * linear_features(layer, data.X)
     values = np.vstack([*(head.v.dense() for head in layer.heads), layer.skip, layer.offset])
     residual = data.weights * data.answers - design @ values
     sizes = lengths(design.T).clip(min=1e-150)

@@ -9,7 +9,7 @@ from headwise.arrays import Array, dots, norm, relative
 from headwise.least_squares.descent import Data, with_best_values
 from headwise.least_squares.samples import Samples
 from headwise.models.layer import Layer, Matrix
-from headwise.models.response import score_derivatives
+from headwise.models.response import last_with_one, linear_features, score_derivatives
 from headwise.oracle.access import Access
 from headwise.probing.findings import COARSEST, Findings
 
@@ -47,8 +47,8 @@ def refined(layer: Layer, access: Access, findings: Findings, rng: np.random.Gen
 def _stepped(layer: Layer, data: Data, residual: Array) -> Layer:
     """A step in the scores alone. What the values could explain as well is projected out."""
     X, (count, k), d = data.X, data.answers.shape, layer.dim
-    u, q = (X[:, :-1] - X[:, -1:]).astype("f4"), np.column_stack([X[:, -1], np.ones(count)])
-    design = data.weights * np.hstack([*(head.mean_token(X) for head in layer.heads), q])
+    u, q = (X[:, :-1] - X[:, -1:]).astype("f4"), last_with_one(X)
+    design = data.weights * linear_features(layer, X)
     span, q = np.linalg.qr(design)[0].astype("f4"), q.astype("f4")
     by_score = np.stack([score_derivatives(head, X)[:, :-1] for head in layer.heads], axis=1)
     by_score *= data.weights[:, :, None, None]

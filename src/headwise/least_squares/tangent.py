@@ -5,7 +5,7 @@ from numpy.typing import DTypeLike
 
 from headwise.arrays import Array, svd
 from headwise.models.layer import Head, Layer, Matrix
-from headwise.models.response import score_derivatives
+from headwise.models.response import last_with_one, linear_features, score_derivatives
 
 
 def parameter_count(layer: Layer, outputs: int | None = None) -> int:
@@ -29,7 +29,7 @@ class Tangent:
 
         Each factor is scaled before the product, so that float32 can hold it.
         """
-        q, k = np.column_stack([X[:, -1], np.ones(len(X))]), self.layer.outputs
+        q, k = last_with_one(X), self.layer.outputs
         J = np.zeros((parameter_count(self.layer), len(X), k), dtype)
         u, units, at = X - X[:, -1:], [], 0
         for head, (left, _, right), (i, j) in zip(
@@ -42,8 +42,7 @@ class Tangent:
             np.multiply(by_key[i], turned[j], out=J[at : at + len(i)])
             units.append(a[i] * b[j])
             at += len(i)
-        means = [head.mean_token(X) for head in self.layer.heads]
-        linear, c = _leading(weights * np.hstack([*means, q]), dtype)
+        linear, c = _leading(weights * linear_features(self.layer, X), dtype)
         for output in range(k):
             J[at + output :: k, :, output] = linear
         return J.reshape(len(J), -1), np.concatenate([*units, np.repeat(c, k)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 from mpmath import mp
@@ -260,10 +260,8 @@ class Attention(Model):
         return Stored(self._format, oldest_version(self._layer), self._layer, self._scalar)
 
     @classmethod
-    def _restored(cls, stored: Stored) -> Self:
-        model = cls.__new__(cls)
-        model._layer, model._scalar = stored.layer, stored.scalar
-        return model
+    def _restored(cls, stored: Stored) -> Attention:
+        return wrap(stored.layer, stored.scalar)
 
     def _shaped(self, array: Array) -> Array:
         return array[..., 0] if self._scalar else array

@@ -47,7 +47,7 @@ class Model(ABC):
 
     @classmethod
     @abstractmethod
-    def _restored(cls, stored: Stored) -> Self: ...
+    def _restored(cls, stored: Stored) -> Model: ...
 
     def _canonical(self) -> Model:
         """The form in which a recovery returns it."""

@@ -10,6 +10,16 @@ from headwise.models.layer import Head, Layer
 FAINTEST = 1e-60  # tokens for a fainter key would overflow in fourth powers
 
 
+def last_with_one(X: Array) -> Array:
+    """[q, 1] for each sequence's last token q. The 1 meets the query bias, or the offset."""
+    return np.column_stack([X[:, -1], np.ones(len(X))])
+
+
+def linear_features(layer: Layer, X: Array) -> Array:
+    """What the values, the skip and the offset multiply: each head's mean token, then [q, 1]."""
+    return np.hstack([*(head.mean_token(X) for head in layer.heads), last_with_one(X)])
+
+
 def query_scale(head: Head) -> float:
     """A last token of this size keeps its own score moderate, and weighs W like the bias."""
     return float(max(1.0, head.W.norm) ** -0.5)

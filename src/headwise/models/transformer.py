@@ -109,10 +109,8 @@ class Transformer(Model):
         return Stored(self._format, 1, self._network.layer, False, {"w": self._network.w})
 
     @classmethod
-    def _restored(cls, stored: Stored) -> Self:
-        model = cls.__new__(cls)
-        model._network = Network(stored.layer, stored.vectors["w"])
-        return model
+    def _restored(cls, stored: Stored) -> Transformer:
+        return wrap_network(Network(stored.layer, stored.vectors["w"]))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from headwise.oracle.domain import Domain
 from headwise.oracle.jobs import Job
 from headwise.oracle.ledger import Ledger
 from headwise.oracle.replay import Replay
-from headwise.precision import balls
+from headwise.precision import as_balls
 
 Ask = Callable[[Array], Array]
 JobAnswers = Callable[[Job], Iterator[Array]]
@@ -69,8 +69,7 @@ class Access:
 
     def ask_balls(self, X: Array, *, extreme: bool = False) -> Array:
         """Like `ask`, but always as balls."""
-        answers = self.ask_exact(X, extreme=extreme)
-        return answers if answers.dtype == object else balls(answers)
+        return as_balls(self.ask_exact(X, extreme=extreme))
 
     def ask_unchecked(self, X: Array) -> Array:
         """The answers to X as floats, which may hold NaN or infinity."""

@@ -9,7 +9,7 @@ from headwise.arrays import Array, dots, floats, lengths
 from headwise.errors import OracleError
 from headwise.oracle.answers import read_answers, read_labels
 from headwise.oracle.readout import random_readout
-from headwise.precision import balls
+from headwise.precision import as_balls
 
 Oracle = Callable[[Array], object]
 
@@ -62,7 +62,7 @@ def read_along(oracle: Oracle, readout: Array) -> Oracle:
 def joined(parts: list[Array]) -> Array:
     """Batches of answers as one array, of balls if any batch holds them."""
     if any(part.dtype == object for part in parts):
-        parts = [part if part.dtype == object else balls(part) for part in parts]
+        parts = [as_balls(part) for part in parts]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -20,6 +20,7 @@ from headwise.oracle.packing import pack, unpack
 APPLICATION = int.from_bytes(b"hdws")
 VERSION = 1
 FLUSH = 60  # seconds between waits for the disk, and so the most work that a power cut loses
+SPOT_CHECK = "witness "  # how the file format starts the name of a spot check
 SCHEMA = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL, checksum BLOB NOT NULL)",
     "CREATE TABLE batches (id INTEGER PRIMARY KEY, outputs INTEGER NOT NULL,"
@@ -91,7 +92,8 @@ class Checkpoint:
         """Drop every answer, and keep the problem and the seed."""
         with self._reporting():
             self._db.executescript(
-                "BEGIN; DELETE FROM batches; DELETE FROM facts WHERE name LIKE 'witness %'; COMMIT"
+                "BEGIN; DELETE FROM batches;"
+                f" DELETE FROM facts WHERE name LIKE '{SPOT_CHECK}%'; COMMIT"
             )
             self.facts = {}
             self._load()

@@ -9,7 +9,7 @@ from headwise.arrays import Array, lengths
 from headwise.oracle.calls import Caller, not_finite, require_finite
 from headwise.oracle.packing import pack
 from headwise.oracle.workers import freeze, thaw
-from headwise.precision import balls
+from headwise.precision import as_balls
 
 
 class Job(Protocol):
@@ -51,7 +51,7 @@ def ask_and_decode(
         parts = (X[i : i + size].copy() for i in range(0, len(X), size))
         answers = np.vstack([caller(part, outputs)[0] for part in parts])
         require_finite(X, not_finite(answers))
-        return answers[:, 0] if answers.dtype == object else balls(answers[:, 0])
+        return as_balls(answers[:, 0])
 
     job = thaw(frozen)
     return freeze((job.decode(map(ask, job.batches())), tokens, longest))

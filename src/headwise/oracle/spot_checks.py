@@ -8,27 +8,26 @@ import numpy as np
 from headwise.arrays import Array, floats, norms, rms
 from headwise.errors import CheckpointError
 from headwise.oracle.calls import not_finite
-from headwise.oracle.checkpoint import Checkpoint
+from headwise.oracle.checkpoint import SPOT_CHECK, Checkpoint
 from headwise.oracle.packing import pack, unpack
 from headwise.precision import difference
 
 ROWS, LABEL_ROWS = 8, 16
 OUTLIERS = 2  # answers that may fall on the other side of a rounding step, or of a sharp head
 FLOOR_SLACK, RELATIVE_SLACK = 4, 30  # another machine or batch size draws the noise anew
-PREFIX = "witness "  # of a spot check's name in the file
 UNMEASURED = 0.1  # answers that differ by more than this are no noise that the probe would accept
 
 
 def keep(store: Checkpoint, name: str, X: Array, answers: Array) -> None:
     if not not_finite(answers).any():
         kept = {"X": X.tolist(), "outputs": answers.shape[1], "answers": pack(answers).hex()}
-        store.note(PREFIX + name, kept)
+        store.note(SPOT_CHECK + name, kept)
 
 
 def confirm(store: Checkpoint, ask: Callable[[Array], Array]) -> bool:
     """Raise if the answers are another oracle's. Say whether they are the same to the last bit."""
     noise, exact = store.facts.get("noise"), []
-    for kept in [x for name, x in store.facts.items() if name.startswith(PREFIX)]:
+    for kept in [x for name, x in store.facts.items() if name.startswith(SPOT_CHECK)]:
         gaps, size = _gaps(store, kept, ask)
         exact.append(not gaps.any())
         if noise is None:

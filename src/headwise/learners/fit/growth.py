@@ -7,6 +7,7 @@ from headwise.least_squares.descent import SMALL, Data, descend, with_values
 from headwise.least_squares.size import MAX_PARAMETERS
 from headwise.least_squares.tangent import parameter_count
 from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.response import last_with_one
 
 CANDIDATES = 12  # random heads tried for each one added
 PENALTY = 3  # a head must lower χ² by this much for each of its parameters
@@ -68,7 +69,7 @@ def _best(choices: list[tuple[Head, ...]], data: Data) -> Layer:
     """The best choice of heads, each with the values, skip and offset that suit it."""
     target = data.weights * data.answers
     means = {head: data.weights * head.mean_token(data.X) for head in set().union(*choices)}
-    linear = data.weights * np.column_stack([data.X[:, -1], np.ones(len(data.X))])
+    linear = data.weights * last_with_one(data.X)
 
     def fitted(heads: tuple[Head, ...]) -> tuple[float, Array]:
         design = np.hstack([*(means[head] for head in heads), linear])
