@@ -1,7 +1,8 @@
 """The layer as a server would offer it, behind one setting."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from headwise.arrays import Array, floats, lengths
 from headwise.auditing.settings import BITS, Setting
 from headwise.oracle.answers import read_answers
 from headwise.oracle.calls import Oracle
+from headwise.oracle.gateway import Gateway
 
 
 @dataclass
@@ -57,6 +59,16 @@ def in_type(oracle: Oracle, dtype: str) -> Oracle:
         return answers
 
     return imitation
+
+
+def scalar_output(oracle: Oracle, dim: int | None, seed: int) -> Oracle:
+    """The output along a random direction. It can change its type if the oracle can."""
+    access = Gateway(oracle, dim, readout_seed=seed).access
+    scalar: Any = partial(access.ask_unchecked)
+    scalar.dim = access.dim
+    if convert := getattr(oracle, "in_type", None):
+        scalar.in_type = lambda dtype: scalar_output(convert(dtype), dim, seed)
+    return cast(Oracle, scalar)
 
 
 def rounded(x: Array, dtype: str) -> Array:

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from typer import Option
 
 from headwise.arrays import Array
 from headwise.auditing import running
+from headwise.auditing.serving import scalar_output
 from headwise.cli.output import AsJson, Seed, reporting, require_writable
 from headwise.cli.targets import (
     Choice,
@@ -27,8 +27,6 @@ from headwise.cli.targets import (
 )
 from headwise.extras import require
 from headwise.models.files import require_contents
-from headwise.oracle.calls import Oracle
-from headwise.oracle.gateway import Gateway
 
 Number = TypeVar("Number", int, float)
 
@@ -72,7 +70,7 @@ def audit(
         notes += ["read along one random direction"] * scalar
         if scalar:
             seed = seed or 0  # so that the report's seed gives the same direction again
-            oracle = _read_along(oracle, dim, seed)
+            oracle = scalar_output(oracle, dim, seed)
         found = running.audit(
             oracle,
             dim,
@@ -93,16 +91,6 @@ def audit(
         found.save(output)
         report.data["output"] = str(output)
         report.lines.append(f"Saved to {output}")
-
-
-def _read_along(oracle: Oracle, dim: int | None, seed: int) -> Oracle:
-    """The output along a random direction. It can change its type if the oracle can."""
-    access = Gateway(oracle, dim, readout_seed=seed).access
-    scalar: Any = partial(access.ask_unchecked)
-    scalar.dim = access.dim
-    if convert := getattr(oracle, "in_type", None):
-        scalar.in_type = lambda dtype: _read_along(convert(dtype), dim, seed)
-    return cast(Oracle, scalar)
 
 
 def _defences(text: str) -> dict[str, Any]:
