@@ -37,7 +37,7 @@ def dyadic(x: Array, size: float, bits: int) -> Array:
     return np.asarray(np.ldexp(np.round(np.ldexp(x, -exponent)), exponent))
 
 
-def norms(x: Array) -> Array:
+def safe_lengths(x: Array) -> Array:
     """`lengths`, more slowly, for numbers whose squares may underflow."""
     return np.asarray(np.hypot.reduce(x, axis=-1, initial=0))
 

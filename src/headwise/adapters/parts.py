@@ -33,7 +33,7 @@ class AttentionPart:
     def attention(self, module: Any) -> Any:
         return module
 
-    def settle(self, copy: nn.Module, run: Run) -> None:
+    def finish_copy(self, copy: nn.Module, run: Run) -> None:
         """Confirm, on the finished copy, whatever this part assumes about the module."""
         if self.family.whole and not agree(*run(self.family.whole)):
             raise ValueError(
@@ -54,7 +54,7 @@ class BlockPart(AttentionPart):
     def attention(self, module: Any) -> Any:
         return module.get_submodule(self.block.attention)
 
-    def settle(self, copy: nn.Module, run: Run) -> None:
+    def finish_copy(self, copy: nn.Module, run: Run) -> None:
         """Save most of the work: give the steps after the heads only the last position."""
         if not (self.norm_first and is_unchanged(copy)):
             return
@@ -76,7 +76,7 @@ class BlockPart(AttentionPart):
 class SublayerPart(BlockPart):
     """The block's own attention and norm, joined by the residual."""
 
-    def settle(self, copy: nn.Module, run: Run) -> None:
+    def finish_copy(self, copy: nn.Module, run: Run) -> None:
         if not _close(*run(self._without_network)):
             raise ValueError(
                 "This block does more than join its attention, its norm and its network. Look for "

@@ -197,7 +197,7 @@ class TorchOracle:
         self._every_position = None  # the trial's width may have been a guess
         if self._part:
             readout_vector(self._readout, self._try(self._module, X).shape[-1])
-            self._part.settle(self._module, partial(self._try, self._module, X))
+            self._part.finish_copy(self._module, partial(self._try, self._module, X))
 
     def _plain(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
         import torch

@@ -29,14 +29,14 @@ RANDOM_INPUTS = (
 
 def cheapest(rows: Sequence[Row]) -> list[Row]:
     """The settings without a budget that stopped every method, and change normal outputs least."""
-    held = [x for x in _held(rows) if "max_queries" not in x.defences]
+    held = [x for x in _effective(rows) if "max_queries" not in x.defences]
     least = min((x.output_change or 0 for x in held), default=0)
     return _mildest([x for x in held if (x.output_change or 0) <= SLACK * least])
 
 
 def budgets(rows: Sequence[Row]) -> list[Row]:
     """The same for settings with a budget, whose cost is not in the outputs."""
-    held = _mildest(_held(rows))
+    held = _mildest(_effective(rows))
     return [x for x in held if "max_queries" in x.defences]
 
 
@@ -44,8 +44,8 @@ def advice(rows: Sequence[Row], random_inputs: bool = False) -> list[str]:
     if not any(row.finding == "leaks" for row in rows):
         unknown = "No head was shown to leak, so this audit cannot show that any defence helps."
         return [MAY_LEAK, KEEP_OUT] if unconfirmed(rows) else [unknown]
-    best, rationed = cheapest(rows), budgets(rows)
-    if not (best or rationed):
+    best, budgeted = cheapest(rows), budgets(rows)
+    if not (best or budgeted):
         return [
             "None of the settings tried was shown to stop every method, so none is recommended. "
             + KEEP_OUT
@@ -61,16 +61,16 @@ def advice(rows: Sequence[Row], random_inputs: bool = False) -> list[str]:
         if (error := row.closest_error) is not None and error < ROUGH
     ]
     lines += filter(None, (_averaging(row, rows) for row in best))
-    if rationed:
+    if budgeted:
         lines.append(
-            f"A query budget stopped every method: {'; or '.join(map(_priced, rationed))}. It "
+            f"A query budget stopped every method: {'; or '.join(map(_with_cost, budgeted))}. It "
             "limits honest users just as much, and holds only if it covers all of an attacker's "
             "accounts, for as long as the weights are in use."
         )
     return [*lines, NO_PROOF]
 
 
-def _held(rows: Sequence[Row]) -> list[Row]:
+def _effective(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row.finding == "stopped" and row.output_change is not None]
 
 
@@ -81,7 +81,7 @@ def _mildest(rows: list[Row]) -> list[Row]:
 def _proposal(rows: list[Row]) -> str:
     return (
         "Of the settings that stopped every method, the cheapest in normal use is "
-        f"{'; or '.join(map(_priced, sorted(rows, key=lambda x: x.output_change or 0)))}."
+        f"{'; or '.join(map(_with_cost, sorted(rows, key=lambda x: x.output_change or 0)))}."
     )
 
 
@@ -101,7 +101,7 @@ def _averaging(noisy: Row, rows: Sequence[Row]) -> str | None:
     return f"{warning} About {about(min(costs))} queries would bring it to a level that leaked."
 
 
-def _priced(row: Row) -> str:
+def _with_cost(row: Row) -> str:
     if row.output_change:
         return f"{row.phrase}, which changes outputs by {percent(row.output_change)}"
     return f"{row.phrase}, which left normal outputs unchanged"

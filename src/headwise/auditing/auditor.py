@@ -20,7 +20,7 @@ from headwise.oracle.domain import Domain
 from headwise.oracle.gateway import Gateway
 from headwise.probing.blocks import SPIKES
 from headwise.progress import Progress, Reporter, reporter
-from headwise.recovery.methods import DEFAULTS, able
+from headwise.recovery.methods import DEFAULTS, suitable
 from headwise.recovery.result import Recovery
 from headwise.recovery.run import started
 from headwise.recovery.tasks import TASKS
@@ -134,7 +134,7 @@ class Auditor:
 
             try:
                 # A method that cannot hold the true number of heads would only waste time.
-                methods = able(
+                methods = suitable(
                     DEFAULTS, replace(self.outline, max_norm=setting.max_norm or math.inf)
                 )
                 with started(

@@ -142,7 +142,7 @@ def _failure(trial: Trial, error: Exception, auditor: Auditor) -> Judgement:
     ours = bool(trial.setting.defences and (auditor.heads or auditor.trials[0].past_probe))
     if trial.queries and not trial.past_probe:
         if ours or (isinstance(error, Limited) and trial.setting.max_norm):
-            return _barred(trial, auditor)
+            return _failed_probe(trial, auditor)
         return "not attempted", NO_START, _cause(error)
     cause = "" if ours else _cause(error)
     if all(ruled_out(x, replace(auditor.outline, max_norm=1)) for x in DEFAULTS):
@@ -151,7 +151,7 @@ def _failure(trial: Trial, error: Exception, auditor: Auditor) -> Judgement:
     return "not recovered", "no model passed the check", f"{detail} {cause}".strip()
 
 
-def _barred(trial: Trial, auditor: Auditor) -> Judgement:
+def _failed_probe(trial: Trial, auditor: Auditor) -> Judgement:
     """The setting made the first queries fail. Only a known need of ours counts as stopped."""
     if isinstance(trial.error, Limited) or auditor.too_short(trial.setting):
         reason = "our methods need larger inputs than this allows"

@@ -47,7 +47,7 @@ def check_attention(
     findings = findings.limited_to(layer.digits or FLOAT_DIGITS)
     if layer.rotary:
         return check_by_steps(layer, access, findings, tol, rng)
-    return _extended(
+    return _check_ties_and_long(
         layer, *_check_short(layer, access, findings, tol, rng, fit), findings, tol, rng
     )
 
@@ -64,7 +64,7 @@ def check_by_steps(
     )
     access = access.within(replace(access.domain, norm=radius))
     short = check_by_residuals(layer, access, replace(findings, large_scale=0), tol, rng)
-    found = _extended(layer, short, access, findings, tol, rng)
+    found = _check_ties_and_long(layer, short, access, findings, tol, rng)
     if found.objection or not layer.rotary:
         return found
 
@@ -79,7 +79,7 @@ def check_by_steps(
     return verdict(found.error, widest, found.noise, found.length, tol)
 
 
-def _extended(
+def _check_ties_and_long(
     layer: Layer,
     short: Verdict,
     within: Access,

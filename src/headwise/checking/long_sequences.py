@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from headwise.arrays import Array, dots, lengths, norm, norms, relative, unit
+from headwise.arrays import Array, dots, lengths, norm, relative, safe_lengths, unit
 from headwise.checking.sampling import Sampler, finite_sample
 from headwise.checking.verdict import NOISE_SLACK, Verdict, error_limit
 from headwise.errors import OracleError
@@ -56,7 +56,7 @@ class LongSequences:
         aimed = np.arange(ROWS) < _aimed_rows(ROWS)
         if found is None or not (finite | aimed).all():  # high scores alone may overflow
             return None
-        missed = norms(found.residual)
+        missed = safe_lengths(found.residual)
         if np.sum(missed > self.allowed(found.X)) <= OUTLIERS:
             return 0.0
         # An offset or a skip must not make the heads' error look small.
@@ -73,7 +73,7 @@ class LongSequences:
         refused = False
         self.access.ledger.expect(ROWS * len(ladder))
         while ladder:
-            if (error := _tried(error_at, length := ladder.pop(0))) is None:
+            if (error := _unless_oracle_fails(error_at, length := ladder.pop(0))) is None:
                 longest = self._longest_answered(result.length, length)
                 if refused:  # it answers one such sequence, but not a batch of them
                     longest = min(longest, (result.length + length) // 2)
@@ -82,8 +82,10 @@ class LongSequences:
             result = replace(result, error=max(result.error, error), length=length)
             if not error <= error_limit(result.noise, tol):
                 # Coarse answers can hide a fault once, and the length that is named must pass.
-                last = _last(
-                    lambda n: all(_tried(error_at, n) == 0 for _ in range(2)), exact, length
+                last = _last_good_length(
+                    lambda n: all(_unless_oracle_fails(error_at, n) == 0 for _ in range(2)),
+                    exact,
+                    length,
                 )
                 return replace(result, objection=_objection(last, length, error), final=True)
             exact = length if result.error == self.short.error and not error else exact
@@ -94,7 +96,9 @@ class LongSequences:
             X = self.access.domain.sample(1, length, self.findings.scale, self.rng)
             return not not_finite(self.access.ask_raw(X)).any()
 
-        longest = _last(lambda n: bool(_tried(answers, n)), answered, refused)
+        longest = _last_good_length(
+            lambda n: bool(_unless_oracle_fails(answers, n)), answered, refused
+        )
         # If the oracle now fails on short sequences too, the length was not the cause.
         self.access.ask(self.access.domain.sample(1, 3, self.findings.scale, self.rng))
         return longest
@@ -127,14 +131,14 @@ def _ladder(shortest: int, longest: int) -> list[int]:
     return ladder
 
 
-def _tried(measure: ErrorAt, length: int) -> float | None:
+def _unless_oracle_fails(measure: ErrorAt, length: int) -> float | None:
     try:
         return measure(length)
     except OracleError:
         return None
 
 
-def _last(holds: Callable[[int], bool], good: int, bad: int) -> int:
+def _last_good_length(holds: Callable[[int], bool], good: int, bad: int) -> int:
     """The length after which something stops holding, by bisection."""
     while bad - good > 1:
         middle = (good + bad) // 2

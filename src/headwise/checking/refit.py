@@ -23,7 +23,7 @@ FRESH = 128  # queries at each length, where no others can be aimed
 ORDINARY = 2  # far from a scale of one, heads can look alike that ordinary tokens tell apart
 SATURATED = 0.8  # a head that is hard on this share of the sequences is barely tested by them
 SPREADS = (0.5, 2, 8)  # of scores, from nearly uniform attention to nearly hard
-RENEWED = 8  # a fit on an eighth of the answers sees a change of ten uncertainties at 7 sigma
+FRESH_DIVISOR = 8  # a fit on an eighth of the answers sees a change of ten uncertainties at 7 sigma
 TWINS_SLACK = 2  # twins in a false minimum miss by little more than the noise
 
 
@@ -38,7 +38,9 @@ def check_by_fit(
     """`fitted` is the fit that gave the layer. If there is none, one is made on new answers."""
     samples = Samples(access, findings, rng)
     if fitted and access.replay.stale:
-        fit, uncertainties = _renewed(layer, samples, access.ledger.by_stage["learn"], rng)
+        fit, uncertainties = _refit_on_fresh_answers(
+            layer, samples, access.ledger.by_stage["learn"], rng
+        )
     elif fitted:
         fit, uncertainties = fitted.layer, fitted.standard_errors(layer)
     elif too_large(layer.dim, layer.outputs, len(layer.heads) - 1):
@@ -81,11 +83,11 @@ def _soft(layer: Layer, domain: Domain, rng: np.random.Generator) -> list[Array]
     ]
 
 
-def _renewed(
+def _refit_on_fresh_answers(
     layer: Layer, samples: Samples, learned_from: int, rng: np.random.Generator
 ) -> tuple[Layer, Array]:
     """Refit a model whose own fit rests on stored answers, which may be an older layer's."""
-    count = learned_from // RENEWED
+    count = learned_from // FRESH_DIVISOR
     while True:
         fit, uncertainties = _refit(layer, samples, rng, count)
         if np.all(uncertainties <= UNKNOWN) or count >= learned_from:

@@ -6,7 +6,7 @@ There its error is s times as large, so those sequences can hold nearly all of t
 
 import numpy as np
 
-from headwise.arrays import Array, dots, lengths, norm, norms, relative
+from headwise.arrays import Array, dots, lengths, norm, relative, safe_lengths
 from headwise.checking.sampling import Sampler, finite_sample
 from headwise.checking.verdict import LENGTHS
 from headwise.models.layer import Head, Layer
@@ -37,7 +37,7 @@ def error_at_ties(
         finite, found = finite_sample(access, sample, domain.project(tied))
         if found:
             chance = np.minimum(DENSITY * width / spread, 1)[finite]
-            missed = norm(np.sqrt(chance) * norms(found.residual))
+            missed = norm(np.sqrt(chance) * safe_lengths(found.residual))
             errors.append(relative(missed, norm(found.answers)))
     return norm(np.array(errors))
 

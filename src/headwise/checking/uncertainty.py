@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, dots, lengths, norm, norms, relative, unit
+from headwise.arrays import EPSILON, Array, dots, lengths, norm, relative, safe_lengths, unit
 from headwise.checking.aiming import AIMS, Aimer
 from headwise.checking.cancellation import cancellation
 from headwise.checking.sampling import Sample
@@ -19,7 +19,7 @@ from headwise.oracle.domain import Domain
 from headwise.probing.findings import Findings
 
 FARTHEST = 1e12  # past this radius a float64 token cannot be put on a boundary
-PARTED = 1e-4  # for heads this far apart, float64 can work out what cancels
+DISTINCT = 1e-4  # for heads this far apart, float64 can work out what cancels
 SAFETY = 2  # for estimates from so few queries
 
 
@@ -54,16 +54,17 @@ def uncertainty(
     result = []
     for h, (head, closest) in enumerate(zip(slim.heads, _closest(layer), strict=True)):
         estimate = max(
-            _ordinary(head, rounded.heads[h].v, samples, weights), min(EPSILON, findings.noise)
+            _error_from_ordinary(head, rounded.heads[h].v, samples, weights),
+            min(EPSILON, findings.noise),
         )
         if head.strength and estimate < 1:
             aims = _aims(aimer, h, closest, estimate) if follow_up else None
             if follow_up and aims is not None and follow_up.domain.contains(aims):
                 # Near twins can still trade the size of their scores, which moves no boundary.
-                estimate = max(estimate / closest, _aimed(head, aims, follow_up.ask))
+                estimate = max(estimate / closest, _error_from_aimed(head, aims, follow_up.ask))
             elif fitted is not None:
                 estimate = max(estimate, fitted[h] / SAFETY)
-            elif closest > PARTED:
+            elif closest > DISTINCT:
                 estimate *= hidden()[h]
             else:  # twins that floats cannot part share four moments, and three of them can cancel
                 estimate *= max(hidden()[h], max(closest, 1e-100) ** -3)
@@ -90,7 +91,9 @@ def _closest(layer: Layer) -> list[float]:
     return closest
 
 
-def _ordinary(head: Head, v: Matrix, samples: list[Sample], weights: list[Array]) -> float:
+def _error_from_ordinary(
+    head: Head, v: Matrix, samples: list[Sample], weights: list[Array]
+) -> float:
     """The error that this head would need, to be the cause of the whole residual.
 
     An error in its scores can cause only the part within the range of its value map `v`.
@@ -101,8 +104,8 @@ def _ordinary(head: Head, v: Matrix, samples: list[Sample], weights: list[Array]
         X, derivative = sample.X, score_derivatives(head, sample.X)
         u = X - X[:, -1:]
         by_key = np.sqrt(np.abs(np.sum((derivative @ derivative.mT) * (u @ u.mT), axis=(1, 2))))
-        missed.append(weight * norms(sample.residual))
-        within.append(missed[-1] if span is None else weight * norms(sample.residual @ span))
+        missed.append(weight * safe_lengths(sample.residual))
+        within.append(missed[-1] if span is None else weight * safe_lengths(sample.residual @ span))
         by_value.append(weight * lengths(head.mean_token(X) - X[:, -1]))
         by_scoring.append(weight * by_key * _reach(X[:, -1]))
         # An error along the key moves no boundary, so where scores are sharp it shows far less.
@@ -120,15 +123,15 @@ def _ordinary(head: Head, v: Matrix, samples: list[Sample], weights: list[Array]
     )
 
 
-def _aimed(head: Head, aims: Array, follow_up: Callable[[Array], Sample]) -> float:
+def _error_from_aimed(head: Head, aims: Array, follow_up: Callable[[Array], Sample]) -> float:
     """Across the boundary the residual steps by v's error, and on it by the score's."""
     X = aims.reshape(-1, *aims.shape[2:])
     off, even, on = follow_up(X).residual.reshape(*aims.shape[:2], -1)
     q = aims[1, :, -1]
     u = aims[1, :, 0] - q
     size, value_size = lengths(u) / np.sqrt(u.shape[1]), lengths(head.v.after(u))
-    value = _ratio(norm(norms(on - off) / size), np.sqrt(AIMS) * head.v.norm)
-    shift = 4 * norms(even - (on + off) / 2) / value_size
+    value = _ratio(norm(safe_lengths(on - off) / size), np.sqrt(AIMS) * head.v.norm)
+    shift = 4 * safe_lengths(even - (on + off) / 2) / value_size
     if np.median(shift) > 0.5:  # the boundary is elsewhere, by more than a weight can show
         return 1.0
     return max(value, _ratio(norm(shift), norm(size * _reach(q)) * head.strength))

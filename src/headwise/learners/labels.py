@@ -58,7 +58,7 @@ class _Points:
         self._rough = self._fine = Brackets(np.empty((0, 3, d)), np.empty((0, 3, d)))
         # Zero outputs alone would be fitted by no layer at all, so single tokens hold the scale.
         self.anchors = np.vstack([np.zeros(d), orthonormal(d, d, rng)])
-        self.anchors *= findings.scale * findings.lean
+        self.anchors *= findings.scale * findings.emphasis
 
     def rough(self, wanted: int) -> Data:
         if (count := wanted - len(self._rough.below)) > 0:
@@ -76,8 +76,8 @@ class _Points:
 
     def _data(self, brackets: Brackets, firmness: float) -> Data:
         X, found = brackets.middle, self.findings
-        unsure = lengths(brackets.above - brackets.below) + found.noise * lengths(X)
-        noise = unsure.max(axis=1) / np.sqrt(self.access.dim)
+        error_size = lengths(brackets.above - brackets.below) + found.noise * lengths(X)
+        noise = error_size.max(axis=1) / np.sqrt(self.access.dim)
         noise = np.append(np.full(len(self.anchors), rms(noise) / firmness), noise)
         answers = np.append(self.anchors @ found.linear + found.offset, np.zeros(len(X)))
         X = np.vstack([np.tile(self.anchors[:, None], (1, 3, 1)), X])
@@ -87,9 +87,9 @@ class _Points:
 def _normalised(found: Fitted) -> Fitted:
     """Scaled so that |Σv| = 1, which passes that sum's error on to every head."""
     total = norm(np.sum([head.v.dense() for head in found.layer.heads], axis=0))
-    unsure = norm(np.array([head.v.norm * error for head, error in found.errors.items()]))
-    if not total > min(20 * unsure, 1e-3):
+    error_size = norm(np.array([head.v.norm * error for head, error in found.errors.items()]))
+    if not total > min(20 * error_size, 1e-3):
         raise RecoveryError(NO_SUM.format("only a residual connection moves single tokens"))
     layer = found.layer.projected(np.array([[1 / total]]))
-    errors = np.hypot(found.standard_errors(found.layer), unsure / total)
+    errors = np.hypot(found.standard_errors(found.layer), error_size / total)
     return replace(found, layer=layer, errors=dict(zip(layer.heads, errors, strict=True)))

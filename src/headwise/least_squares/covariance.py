@@ -12,7 +12,7 @@ from headwise.least_squares.tangent import Tangent
 from headwise.models.layer import Head, Layer, Matrix
 
 SAFETY = 2  # for errors that lie mostly along one direction, and for noise that is not random
-SOUND = 1e12  # up to this condition number, the normal equations keep some digits
+MAX_CONDITION = 1e12  # up to this condition number, the normal equations keep some digits
 UNFIXED = 1e100  # the error in a coordinate that moves no answer, far past any weight
 DRAWS = 24  # of the error that the noise could cause
 
@@ -38,8 +38,8 @@ def with_uncertainty(layer: Layer, data: Data, rng: np.random.Generator) -> Fitt
     # But the fit passes through an answer that alone fixes a coordinate, and leaves it none.
     noise = np.hypot(noise, rms(noise) / 3)
     signs = rng.choice([-1, 1], (len(data.X), k, DRAWS))[_first_copies(data)]
-    shaken = noise[:, None] * signs.reshape(-1, DRAWS)
-    errors = lengths(_least_squares(J, shaken)) / np.sqrt(DRAWS) / scales
+    simulated = noise[:, None] * signs.reshape(-1, DRAWS)
+    errors = lengths(_least_squares(J, simulated)) / np.sqrt(DRAWS) / scales
     errors[scales == np.inf] = UNFIXED
     *scorings, values = tangent.split(errors)
 
@@ -64,7 +64,7 @@ def _first_copies(data: Data) -> Array:
 def _least_squares(J: Array, targets: Array) -> Array:
     """With no cut-off, so that a direction which the answers do not fix gets a huge value."""
     factor, solution, failed = dposv(gram := J.T @ J, J.T @ targets)
-    if not failed and dpocon(factor, np.linalg.norm(gram, 1))[0] > 1 / SOUND:
+    if not failed and dpocon(factor, np.linalg.norm(gram, 1))[0] > 1 / MAX_CONDITION:
         return np.asarray(solution)
     triangle = qr(np.hstack([J, targets]), mode="r")[0][: J.shape[1]]
     R, turned = np.hsplit(triangle, [J.shape[1]])

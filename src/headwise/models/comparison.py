@@ -13,7 +13,7 @@ from headwise.models.base import Model
 from headwise.models.canonical import canonical, canonical_heads, key_bias_gap, separation
 from headwise.models.comparable import comparable, differences, norm_error
 from headwise.models.layer import Head, Layer
-from headwise.models.mergers import Unmatched, absorb
+from headwise.models.mergers import Unmatched, unmatched_heads
 from headwise.models.rotary import LONGEST, distances
 
 
@@ -123,8 +123,8 @@ def compare(a: Model, b: Model, tol: float = 0, *, max_distance: int = LONGEST) 
     rows, columns = linear_sum_assignment(_costs(left.values(), right.values(), cost))
     pairs = [(list(left)[i], list(right)[j]) for i, j in zip(rows, columns, strict=True)]
     unmatched = (
-        *absorb("a", x, left, {i: right[j] for i, j in pairs}, longest),
-        *absorb("b", y, right, {j: left[i] for i, j in pairs}, longest),
+        *unmatched_heads("a", x, left, {i: right[j] for i, j in pairs}, longest),
+        *unmatched_heads("b", y, right, {j: left[i] for i, j in pairs}, longest),
     )
     seen = _distances(x, y, longest)
     return Comparison(

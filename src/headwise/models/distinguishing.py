@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from headwise.arrays import Array, floats, norms
+from headwise.arrays import Array, floats, safe_lengths
 from headwise.models.attention import Attention, unwrap
 from headwise.models.comparable import comparable
 from headwise.models.comparison import equivalent
@@ -30,7 +30,7 @@ def distinguish(a: Attention, b: Attention, tol: float = 1e-9) -> Array | None:
     unwrap(a), unwrap(b)  # which refuses a Transformer
     (x, y), rng = comparable(a, b), np.random.default_rng(0)
     lengths = (3, 17, LONGEST + 1) if x.rotary or y.rotary else (3,)
-    best = [_most_telling(x, y, X) for length in lengths for X in _trials(x, y, length, rng)]
+    best = [_largest_difference(x, y, X) for length in lengths for X in _trials(x, y, length, rng)]
     return np.array(max(best, key=lambda pair: pair[0])[1])
 
 
@@ -43,7 +43,7 @@ def _trials(x: Layer, y: Layer, length: int, rng: np.random.Generator) -> Iterat
             yield scale * soft_inputs(head, TRIALS, length, spread, rng)
 
 
-def _most_telling(x: Layer, y: Layer, X: Array) -> tuple[float, Array]:
+def _largest_difference(x: Layer, y: Layer, X: Array) -> tuple[float, Array]:
     """The largest difference for a sequence's size, and that sequence."""
     if (x.digits or y.digits) and not (x.parts or y.parts):
         digits = max(x.digits or 0, y.digits or 0, 2 * FLOAT_DIGITS)
@@ -54,5 +54,5 @@ def _most_telling(x: Layer, y: Layer, X: Array) -> tuple[float, Array]:
         gaps = x.rounded(X) - y.rounded(X)
     sizes = np.linalg.norm(X, axis=(1, 2)) / np.sqrt(X.shape[1])
     # Through a norm, outputs do not shrink with the tokens.
-    shown = norms(gaps) / (np.maximum(sizes, 1) if x.norm or y.norm else sizes)
+    shown = safe_lengths(gaps) / (np.maximum(sizes, 1) if x.norm or y.norm else sizes)
     return float(shown.max()), X[shown.argmax()]

@@ -27,7 +27,7 @@ class Unmatched:
     merged_with: int | None = None
 
 
-def absorb(
+def unmatched_heads(
     name: str, layer: Layer, heads: dict[int, Head], partners: dict[int, Head], longest: int
 ) -> list[Unmatched]:
     """The `heads` that have no partner. One that a partner stands for too joins its match."""

@@ -71,7 +71,7 @@ class Checkpoint:
             text = json.dumps(value)
             with self._reporting():
                 self._db.execute(
-                    "INSERT INTO facts VALUES (?, ?, ?)", (name, text, _sum(name, text))
+                    "INSERT INTO facts VALUES (?, ?, ?)", (name, text, _checksum(name, text))
                 )
             self.facts[name] = value
 
@@ -81,7 +81,9 @@ class Checkpoint:
             if not self._logging:  # a write-ahead log needs no wait for the disk on each batch
                 self._db.execute("PRAGMA journal_mode = WAL")
                 self._logging = True
-            self._db.execute("INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)", (*row, _sum(*row)))
+            self._db.execute(
+                "INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)", (*row, _checksum(*row))
+            )
             if self._flush_at <= time.monotonic():
                 # Left alone, SQLite waits for the disk only when its log reaches 1,000 pages.
                 self._db.execute("PRAGMA synchronous = NORMAL")
@@ -149,7 +151,7 @@ class Checkpoint:
         if self._db.execute("PRAGMA quick_check").fetchone() != ("ok",):
             raise self._damaged("SQLite's own check fails")
         for *row, checksum in self._db.execute("SELECT * FROM facts"):
-            if _sum(*row) != checksum:
+            if _checksum(*row) != checksum:
                 raise self._damaged("a fact does not match its checksum")
             self.facts[row[0]] = json.loads(row[1])
         if not self._wanted.keys() <= self.facts.keys():
@@ -162,7 +164,7 @@ class Checkpoint:
                 )
         parts: list[Array] = []
         for number, *row, checksum in self._db.execute("SELECT * FROM batches ORDER BY id"):
-            if _sum(*row) != checksum or number != len(parts) + 1:
+            if _checksum(*row) != checksum or number != len(parts) + 1:
                 raise self._damaged(f"batch {len(parts) + 1} does not match its checksum")
             parts.append(np.frombuffer(row[1], "S16"))
         keys = np.concatenate([np.empty(0, "S16"), *parts])
@@ -199,6 +201,6 @@ class Checkpoint:
             raise self._damaged(str(error)) from error
 
 
-def _sum(*values: object) -> bytes:
+def _checksum(*values: object) -> bytes:
     parts = (x if isinstance(x, bytes) else str(x).encode() for x in values)
     return xxh3_128_digest(b"".join(map(xxh3_128_digest, parts)))

@@ -151,13 +151,13 @@ class Gateway:
     ) -> Iterator[Any]:
         """Workers ask the oracle themselves only if `direct`, and if no answer is wanted here."""
 
-        def paid_for(job: jobs.Job) -> tuple[bytes, int | None, int | None]:
+        def counted(job: jobs.Job) -> tuple[bytes, int | None, int | None]:
             self.ledger.require_budget(len(job))
             self.ledger.add(len(job))
             self.ledger.report()
             return freeze(job), self._batch_size, self._width
 
-        def landed(frozen: bytes) -> Any:
+        def received(frozen: bytes) -> Any:
             result, tokens, longest = thaw(frozen)
             self.ledger.add(0, tokens, longest)
             return result
@@ -165,6 +165,6 @@ class Gateway:
         if not self.workers:
             return (job.decode(answers(job)) for job in work)
         if direct and not self._replay.store and not self.ledger.observed:
-            return map(landed, self.workers.map(jobs.ask_and_decode, map(paid_for, work)))
+            return map(received, self.workers.map(jobs.ask_and_decode, map(counted, work)))
         frozen = ((freeze((job, list(answers(job)))),) for job in work)
         return map(thaw, self.workers.map(jobs.decode, frozen))

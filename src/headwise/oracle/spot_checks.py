@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.arrays import Array, floats, norms, rms
+from headwise.arrays import Array, floats, rms, safe_lengths
 from headwise.errors import CheckpointError
 from headwise.oracle.calls import not_finite
 from headwise.oracle.checkpoint import SPOT_CHECK, Checkpoint
@@ -36,7 +36,7 @@ def confirm(store: Checkpoint, ask: Callable[[Array], Array]) -> bool:
             gap = gaps[max(len(gaps) - 1 - OUTLIERS, 0)]
             limit = FLOOR_SLACK * noise["floor"] + RELATIVE_SLACK * noise["relative"] * size
         if not gap <= limit:
-            raise _another(store, f"this one's answers differ by {gap:.1e}, past the noise")
+            raise _other_oracle(store, f"this one's answers differ by {gap:.1e}, past the noise")
     if noise is None and not (exact and all(exact)):
         store.forget()  # it stopped in the probe, before it could tell noise from a change
     return all(exact)
@@ -49,11 +49,11 @@ def _gaps(
     X = np.array(kept["X"])
     then, now = unpack(bytes.fromhex(kept["answers"]), (len(X), kept["outputs"])), ask(X)
     if then.shape != now.shape:
-        raise _another(store, f"it gave {then.shape[1]} outputs, and this one {now.shape[1]}")
-    return np.sort(norms(floats(difference(now, then)))), rms(floats(then))
+        raise _other_oracle(store, f"it gave {then.shape[1]} outputs, and this one {now.shape[1]}")
+    return np.sort(safe_lengths(floats(difference(now, then)))), rms(floats(then))
 
 
-def _another(store: Checkpoint, how: str) -> CheckpointError:
+def _other_oracle(store: Checkpoint, how: str) -> CheckpointError:
     return CheckpointError(
         f"{store.path} holds another oracle's answers: {how}. Name another file."
     )

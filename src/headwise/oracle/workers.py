@@ -28,7 +28,7 @@ _lock = threading.Lock()
 
 
 @contextmanager
-def _blamed() -> Iterator[None]:
+def _executor_errors() -> Iterator[None]:
     try:
         yield
     except (HeadwiseError, Setback):
@@ -41,7 +41,7 @@ def _blamed() -> Iterator[None]:
 
 
 @dataclass
-class _Flight:
+class _Task:
     future: Future[Any]
     call: tuple[Any, ...]
     repeated: bool = False
@@ -79,41 +79,41 @@ class Workers:
 
     def map(self, task: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
         """`task(caller, *each)` in order. Only a few are made ahead, so memory stays bounded."""
-        flying: deque[_Flight] = deque()
+        pending: deque[_Task] = deque()
         try:
             for each in arguments:
-                with _blamed():
-                    flying.append(_Flight(self._submit(None, task, *each), (task, *each)))
-                if len(flying) >= 2 * self.count:
-                    yield self._land(flying)
-            while flying:
-                yield self._land(flying)
+                with _executor_errors():
+                    pending.append(_Task(self._submit(None, task, *each), (task, *each)))
+                if len(pending) >= 2 * self.count:
+                    yield self._next_result(pending)
+            while pending:
+                yield self._next_result(pending)
         finally:
-            for flight in flying:
-                flight.future.cancel()
+            for item in pending:
+                item.future.cancel()
 
-    @_blamed()
-    def _land(self, flying: deque[_Flight]) -> Any:
+    @_executor_errors()
+    def _next_result(self, pending: deque[_Task]) -> Any:
         while True:
-            running = [flight.future for flight in flying if not flight.future.done()]
-            if refused := [flight for flight in flying if flight.refused]:
+            running = [item.future for item in pending if not item.future.done()]
+            if refused := [item for item in pending if item.refused]:
                 self._send_again(refused, bool(running))
-            elif flying[0].future not in running:
-                return flying.popleft().future.result()
+            elif pending[0].future not in running:
+                return pending.popleft().future.result()
             else:
                 wait(running, return_when=FIRST_COMPLETED)
 
-    def _send_again(self, refused: list[_Flight], others_busy: bool) -> None:
+    def _send_again(self, refused: list[_Task], others_busy: bool) -> None:
         """No executor lets us pick a worker. But while the others are busy, a new one is next."""
         payload = None
         if not self._sent:
             self._sent = True
-            for sent in [self._submit(self._payload, _linger) for _ in range(self.count)]:
+            for sent in [self._submit(self._payload, _pause) for _ in range(self.count)]:
                 sent.result()
         elif others_busy or refused[0].repeated:
             payload = self._payload
-        for flight in refused:
-            flight.future, flight.repeated = self._submit(payload, *flight.call), True
+        for item in refused:
+            item.future, item.repeated = self._submit(payload, *item.call), True
             payload = None
 
     def _submit(self, payload: bytes | None, *call: Any) -> Future[Any]:
@@ -148,7 +148,7 @@ def _run(token: str, _: int, payload: bytes | None, task: Callable[..., Any], *e
     return task(caller, *each)
 
 
-def _linger(_: Caller) -> None:
+def _pause(_: Caller) -> None:
     time.sleep(0.05)  # so that the next copy of the oracle goes to another worker
 
 

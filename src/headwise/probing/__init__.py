@@ -32,8 +32,8 @@ def probe(
         access = access.within(replace(access.domain, entry=entry))
         answers = access.ask(X := access.domain.shrink(X))
     offset = access.ask(np.zeros((1, 1, access.dim)))[0]
-    grain = measure.offset_rounding(access, rms(answers - offset), offset, rng)
-    variation = max(rms(answers - offset), DWARFED * grain)
+    offset_noise = measure.offset_rounding(access, rms(answers - offset), offset, rng)
+    variation = max(rms(answers - offset), DWARFED * offset_noise)
     diagnose.require_repeatable(
         access, X, answers, jitter := rms(access.ask(X) - answers), variation
     )
@@ -49,14 +49,16 @@ def probe(
         access.replay.spot_check_next("soft")
         answers = access.ask(X)
         floor = measure.nonlinearity(access, scale, rng)[0]
-    size = max(rms(answers - offset), DWARFED * grain)
+    size = max(rms(answers - offset), DWARFED * offset_noise)
     reordered, rotates = measure.reordering(access, X, answers), False
 
     # Attention leaves all three at the noise. But so much may be smooth, and then it is no noise.
     defect = max(relative(max(floor, reordered), size), relative(mixing, variation))
     if defect > 1e4 * EPSILON:
         rough = measure.roughness(access, X[:4], defect, rng)
-        limit = max(min(BEYOND_NOISE * rough, max(diagnose.GROSS * size, 5 * rough)), 4 * grain)
+        limit = max(
+            min(BEYOND_NOISE * rough, max(diagnose.GROSS * size, 5 * rough)), 4 * offset_noise
+        )
         least = 1e4 * EPSILON * size
         subject = Subject(access, scale, size, max(rough, least), max(limit, least), rng)
         if relative(mixing, variation) > relative(limit, size):
@@ -65,7 +67,7 @@ def probe(
             raise diagnose.not_linear(subject, floor)
         if reordered > subject.limit:
             if not (rotates := rotary and answers.shape[1] > 1 and diagnose.may_rotate(subject)):
-                raise diagnose.minds_order(subject, reordered)
+                raise diagnose.order_matters(subject, reordered)
             reordered = measure.noise(access, X[:4], rng)
 
     background = max(floor * LARGE, norm(offset))
@@ -74,13 +76,13 @@ def probe(
         raise diagnose.too_coarse(large_scale)
     if floor or precision == np.inf:
         precision = min(precision, relative(floor, size))
-    if reordered > 4 * max(floor, grain):  # the softmax is less precise than the rest
+    if reordered > 4 * max(floor, offset_noise):  # the softmax is less precise than the rest
         precision = max(precision, relative(reordered, size))
     precision = max(precision, EPSILON)
-    noise = max(relative(max(floor, reordered, grain / 4), rms(answers)), EPSILON)
+    noise = max(relative(max(floor, reordered, offset_noise / 4), rms(answers)), EPSILON)
     digits = -np.log10(noise)
-    roomy = access.domain.largest_scale >= LARGE * scale
-    if noise < 1e4 * EPSILON and first.dtype == object and roomy:
+    large_allowed = access.domain.largest_scale >= LARGE * scale
+    if noise < 1e4 * EPSILON and first.dtype == object and large_allowed:
         most = min(digits_held(first), MAX_DIGITS)
         batches = digit_queries(access.dim, scale, most, rng)
         digits = right_digits([access.ask_balls(X)[:, 0] for X in batches], most)

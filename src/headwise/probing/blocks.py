@@ -65,7 +65,7 @@ def find_spike(access: Access, rng: np.random.Generator) -> float:
         if not np.isfinite(answers).all():
             continue
         if norm(answers * np.abs(signs) - X[:, -1]) < SAME / 4 * norm(X[:, -1]):
-            if _heeds_context(access, X):
+            if _sees_huge_context(access, X):
                 return size
         else:
             reason = "This one's answers level off before that, or it has no residual connection."
@@ -82,7 +82,7 @@ def find_spike(access: Access, rng: np.random.Generator) -> float:
     raise Limited(f"{LIMITED} {reason}")
 
 
-def _heeds_context(access: Access, X: Array) -> bool:
+def _sees_huge_context(access: Access, X: Array) -> bool:
     """A norm whose squares overflow gives zero for any huge token, and so would mislead."""
     view = spiked(access, np.abs(X[:, -1]).max())
     huge = np.stack([np.roll(X[:, -1], 1, axis=1), X[:, -1]], axis=1)
@@ -161,4 +161,6 @@ def inside_block(access: Access, before: Norm, size: float) -> Access:
 def measure_block(access: Access, rng: np.random.Generator) -> Findings:
     """`access` is from `inside_block`."""
     X = access.domain.sample(3 * ROWS, 3, 0.5, rng)
-    return measure.beside_last(access, X, rms(access.ask(X) - access.ask(X[:, -1:])), rng)
+    return measure.findings_at_fixed_last(
+        access, X, rms(access.ask(X) - access.ask(X[:, -1:])), rng
+    )

@@ -64,12 +64,12 @@ def require_repeatable(
 def rows_mix(subject: Subject, share: float) -> OracleError:
     return OracleError(
         f"Rows of a batch affect each other: an answer moved by {share:.1e} of its size when "
-        f"other rows changed. {_first(subject, causes.of_mixing) or UNKNOWN}"
+        f"other rows changed. {_first_cause(subject, causes.of_mixing) or UNKNOWN}"
     )
 
 
 def not_linear(subject: Subject, bend: float) -> RecoveryError:
-    cause = _first(subject, causes.shared_range, partial(causes.of_bend, bend=bend))
+    cause = _first_cause(subject, causes.shared_range, partial(causes.of_bend, bend=bend))
     return (NotLinear if cause in causes.OF_ONE_TOKEN else NotPlain)(
         "This is not an attention layer alone: its answer to one token is not linear in that "
         f"token (off by {relative(bend, subject.size):.1e}, far above its noise). "
@@ -88,11 +88,11 @@ def may_rotate(subject: Subject) -> bool:
         return False
     if not contrasts.shuffling(access, X) > subject.limit >= contrasts.copying(access, X):
         return False
-    return not _first(subject, causes.shared_range, partial(causes.of_order, length=SHORT))
+    return not _first_cause(subject, causes.shared_range, partial(causes.of_order, length=SHORT))
 
 
-def minds_order(subject: Subject, moved: float) -> RecoveryError:
-    cause = _first(subject, causes.shared_range, partial(causes.of_order, length=SHORT))
+def order_matters(subject: Subject, moved: float) -> RecoveryError:
+    cause = _first_cause(subject, causes.shared_range, partial(causes.of_order, length=SHORT))
     return NotPlain(
         "This is not softmax attention without positions: reordering and repeating the tokens "
         f"changes its answer (by {relative(moved, subject.size):.1e}, far above its noise). "
@@ -111,7 +111,9 @@ def too_coarse(size: float) -> RecoveryError:
 def behind_norm(access: Access, findings: Findings, rng: np.random.Generator) -> str | None:
     """A cause that the learners can fit once a norm is undone, but that no model can hold."""
     with access.ledger.counting_as("probe"):
-        return _first(_subject(access, findings, rng), partial(causes.inner_residual, length=SHORT))
+        return _first_cause(
+            _subject(access, findings, rng), partial(causes.inner_residual, length=SHORT)
+        )
 
 
 def after_learning(access: Access, findings: Findings, rng: np.random.Generator) -> str:
@@ -121,7 +123,7 @@ def after_learning(access: Access, findings: Findings, rng: np.random.Generator)
     rules: list[Rule] = [causes.shared_range, causes.rounding] if coarse else []
     rules += [causes.levelling, causes.bounded_scores, partial(causes.of_order, length=LONG)]
     with access.ledger.counting_as("probe"):
-        return _first(subject, *rules) or NO_SIGN
+        return _first_cause(subject, *rules) or NO_SIGN
 
 
 def before_learning(access: Access, findings: Findings, rng: np.random.Generator) -> str | None:
@@ -129,7 +131,7 @@ def before_learning(access: Access, findings: Findings, rng: np.random.Generator
     if findings.precision <= COARSEST or not access.domain.free:  # a limit steadies the range
         return None
     with access.ledger.counting_as("probe"):
-        return _first(_subject(access, findings, rng), causes.shared_range)
+        return _first_cause(_subject(access, findings, rng), causes.shared_range)
 
 
 def before_another_method(
@@ -139,10 +141,12 @@ def before_another_method(
     if findings.ordinary_noise > COARSEST:  # a faint variant may then pass for noise, and be learnt
         return None
     # On moderate tokens alone, the check keeps below the corner.
-    roomy = access.domain.largest_scale >= LARGE * findings.scale and findings.precision <= COARSEST
-    rules: list[Rule] = [causes.clipping] if roomy else []
+    large_allowed = (
+        access.domain.largest_scale >= LARGE * findings.scale and findings.precision <= COARSEST
+    )
+    rules: list[Rule] = [causes.clipping] if large_allowed else []
     with access.ledger.counting_as("probe"):
-        return _first(
+        return _first_cause(
             _subject(access, findings, rng),
             *rules,
             causes.bounded_scores,
@@ -155,7 +159,7 @@ def _subject(access: Access, findings: Findings, rng: np.random.Generator) -> Su
     return Subject(access, findings.scale, findings.variation, noise, BEYOND_NOISE * noise, rng)
 
 
-def _first(subject: Subject, *rules: Rule) -> str | None:
+def _first_cause(subject: Subject, *rules: Rule) -> str | None:
     for rule in rules:
         # The refusal stands even if the budget, the domain or the oracle stops a measurement.
         with suppress(HeadwiseError, Setback), np.errstate(all="ignore"):

@@ -14,10 +14,10 @@ from headwise.oracle.domain import Domain
 SAMPLES = 128
 BITS = 50  # past this, float64 tokens have no room between them
 SCALES = 2.0 ** np.arange(-7, 8)  # token sizes that suit weights from 1e-4 to 1e4
-LEANS = 2.0 ** np.arange(-1, 10, 0.5)
+EMPHASES = 2.0 ** np.arange(-1, 10, 0.5)
 # The share of labels that the last token alone should predict. With less, layers whose output is
 # small everywhere fit the boundary too well, and with more, the last token cannot vary along Σv.
-AGREED = 0.9
+PREDICTED = 0.9
 NO_SUM = (
     "Refused, since {}. So it is when the values sum to zero, or nearly: labels then give no "
     "scale to measure the heads by, and |Σv| cannot be made 1."
@@ -73,7 +73,7 @@ class LabelFindings:
     noise: float
     domain: Domain
     scale: float = 1.0  # entries of this size give scores of order one
-    lean: float = 1.0  # the last token times this, and the others' distance from it over this
+    emphasis: float = 1.0  # the last token times this, and the others' distance from it over this
 
     @property
     def bits(self) -> int:
@@ -82,8 +82,8 @@ class LabelFindings:
 
     def shaped(self, Z: Array) -> Array:
         """Standard normal sequences, made to suit the layer."""
-        q = Z[:, -1:] * self.lean
-        X = self.scale * np.concatenate([q + Z[:, :-1] / self.lean, q], axis=1)
+        q = Z[:, -1:] * self.emphasis
+        X = self.scale * np.concatenate([q + Z[:, :-1] / self.emphasis, q], axis=1)
         return self.domain.project(X - self.offset * self.linear)  # the shift cancels the offset
 
     def draw(self, count: int, length: int, rng: np.random.Generator) -> Array:
@@ -96,10 +96,10 @@ def probe_labels(access: Access, rng: np.random.Generator) -> LabelFindings:
     _require_sound(access, access.domain.project(Z))
     findings = _hyperplane(access, rng)
 
-    for lean in LEANS:
-        X = (findings := replace(findings, lean=lean)).shaped(Z)
+    for emphasis in EMPHASES:
+        X = (findings := replace(findings, emphasis=emphasis)).shaped(Z)
         alone = X[:, -1] @ findings.linear + findings.offset > 0
-        if np.mean(label(access, X) == alone) >= AGREED:
+        if np.mean(label(access, X) == alone) >= PREDICTED:
             break
     else:
         raise RecoveryError(NO_SUM.format("a last token, however long, does not decide the label"))

@@ -122,7 +122,9 @@ def noise(access: Access, X: Array, rng: np.random.Generator) -> float:
     return rough
 
 
-def beside_last(access: Access, X: Array, size: float, rng: np.random.Generator) -> Findings:
+def findings_at_fixed_last(
+    access: Access, X: Array, size: float, rng: np.random.Generator
+) -> Findings:
     """The findings for an oracle whose single tokens say nothing. Its answers vary by `size`."""
     fixed = access.through(lambda ask, Y: ask(np.hstack([Y[:, :-1], X[:1, -1:].repeat(len(Y), 0)])))
     floor = max(noise(fixed.within(Domain(access.dim)), X[:4] / 2, rng), EPSILON * size)

@@ -47,7 +47,7 @@ def relative(subject: Subject, X: Array, order: float) -> str | None:
 def _rotates(subject: Subject, X: Array, order: float) -> bool:
     # Small tokens score nothing, so all have one weight. An added bias would show as it does in X.
     small = contrasts.by_position(subject.access, 0 * X[:FEW], SMALL * X[:FEW, :1])
-    if _level(small, min(order / subject.size, 1) / APART**2):
+    if _all_alike(small, min(order / subject.size, 1) / APART**2):
         return True
     # Biases on the queries and keys are rotated too, and then score even on small tokens.
     return _on_huge_tokens(subject, X, order) is True
@@ -90,13 +90,13 @@ def _on_huge_tokens(subject: Subject, X: Array, order: float) -> bool | None:
     if not access.domain.contains(huge := factor * X):
         return None
     # Each head attends wholly to either a huge token or its negative, wherever it can see them.
-    if not _level(contrasts.by_position(access, X[:FEW], huge[-FEW:, :1]), 1 / APART**2):
+    if not _all_alike(contrasts.by_position(access, X[:FEW], huge[-FEW:, :1]), 1 / APART**2):
         return None
     moved = rms(access.ask_unchecked(contrasts.shuffled(huge)) - access.ask_unchecked(huge))
     return moved > factor * order / APART**2 if np.isfinite(moved) else None
 
 
-def _level(effects: Array, share: float) -> bool:
+def _all_alike(effects: Array, share: float) -> bool:
     """Whether the effects are finite and not zero, and differ by less than this share."""
     return bool(
         np.isfinite(effects).all() and lengths(effects - effects[0]).max() < share * rms(effects)

@@ -33,7 +33,7 @@ def survey(access: Access, rng: np.random.Generator) -> Survey:
         plain = Survey(*probe(access, rng, rotary=True))
     except NotLinear as bend:
         try:
-            if found := _behind_norm(access, rng) or _under_norm(access, rng):
+            if found := _with_norm_before(access, rng) or _with_norm_after(access, rng):
                 return found
             _refuse_blocks(access, bend, rng)
         except BudgetExceeded as error:
@@ -41,7 +41,7 @@ def survey(access: Access, rng: np.random.Generator) -> Survey:
         raise
     # A residual can hide a faint attention's bend in the noise. Tiny tokens still show a norm.
     if plain.findings.precision > COARSEST:
-        return _behind_norm(access, rng.spawn(1)[0]) or plain
+        return _with_norm_before(access, rng.spawn(1)[0]) or plain
     return plain
 
 
@@ -55,7 +55,7 @@ def survey_block(access: Access, rng: np.random.Generator) -> Survey:
     return Survey(replace(access, outputs=access.dim), findings, structure)
 
 
-def _behind_norm(access: Access, rng: np.random.Generator) -> Survey | None:
+def _with_norm_before(access: Access, rng: np.random.Generator) -> Survey | None:
     if not (before := norm_before.find_norm(access, rng)):
         return None
     if (skip := norm_before.read_skip(access, before)) is None:
@@ -67,13 +67,15 @@ def _behind_norm(access: Access, rng: np.random.Generator) -> Survey | None:
     return Survey(view, findings, Structure(before, skip=skip))
 
 
-def _under_norm(access: Access, rng: np.random.Generator) -> Survey | None:
+def _with_norm_after(access: Access, rng: np.random.Generator) -> Survey | None:
     X = access.domain.sample(measure.SAMPLES, 3, 1, rng)
     access = replace(access, outputs=access.ask(X[:1]).shape[1])
     if not (found := norm_after.find_norm_after(access, rng)):
         return None
     after, linear, offset = found
-    findings = measure.beside_last(without_gain(access, after), X, np.sqrt(access.dim), rng)
+    findings = measure.findings_at_fixed_last(
+        without_gain(access, after), X, np.sqrt(access.dim), rng
+    )
     return Survey(
         access, replace(findings, offset=offset, floor=0), Structure(after, linear=linear)
     )

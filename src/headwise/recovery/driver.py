@@ -41,8 +41,10 @@ def learn_and_check(
     try:
         ordered = _in_order(methods, problem)
         for done, method in enumerate(ordered):
-            spares = len(methods) > 1 and not all(ruled_out(x, outline) for x in ordered[done:])
-            if diagnosing and spares and (cause := _hopeless(problem, done)):
+            worth_looking = len(methods) > 1 and not all(
+                ruled_out(x, outline) for x in ordered[done:]
+            )
+            if diagnosing and worth_looking and (cause := _fatal_cause(problem, done)):
                 break
             failures.append(failed := Failures(name_of(method)))
             if reason := ruled_out(method, outline):
@@ -66,7 +68,7 @@ def _cause(problem: Problem) -> str:
     return normed or diagnose.after_learning(*seen)
 
 
-def _hopeless(problem: Problem, failed: int) -> str | None:
+def _fatal_cause(problem: Problem, failed: int) -> str | None:
     """A cause that would defeat the next method and all the rest, after so many have failed."""
     if failed > 1:
         return None

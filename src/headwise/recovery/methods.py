@@ -26,7 +26,7 @@ def methods_for(method: Learner | None, labels: bool = False) -> Sequence[Learne
     return [FROM_LABELS]
 
 
-def able(methods: Sequence[Learner], outline: Outline) -> list[Learner]:
+def suitable(methods: Sequence[Learner], outline: Outline) -> list[Learner]:
     """The methods that do not rule the problem out. If there are none, raise with their reasons."""
     if found := [method for method in methods if not ruled_out(method, outline)]:
         return found

@@ -18,7 +18,7 @@ from headwise.oracle.gateway import SHORTEST_LIMIT, Gateway
 from headwise.oracle.ledger import Observer
 from headwise.oracle.workers import Workers
 from headwise.progress import Reporter, reporter
-from headwise.recovery.methods import able, methods_for
+from headwise.recovery.methods import methods_for, suitable
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def started(
         stack.enter_context(gateway.ledger.noting_queries())
         dim = gateway.domain.dim
         if task != "verify":
-            able(methods, Outline(dim, max_norm=gateway.domain.norm, heads=claims.heads))
+            suitable(methods, Outline(dim, max_norm=gateway.domain.norm, heads=claims.heads))
         claims.require_room(dim)
         if executor is not None:
             gateway.workers = stack.enter_context(Workers(executor, gateway.caller))

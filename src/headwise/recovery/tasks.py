@@ -9,9 +9,9 @@ import numpy as np
 
 from headwise.arrays import Array
 from headwise.checking import check_attention
-from headwise.checking.around import check_with_norm
 from headwise.checking.labels import check_labels
 from headwise.checking.network import check_network
+from headwise.checking.norms import check_with_norm
 from headwise.checking.verdict import LENGTHS, Verdict
 from headwise.errors import CheckpointError, OracleError, RecoveryError, Setback
 from headwise.learners.labels import FitFromLabels
@@ -37,11 +37,11 @@ GAINED = 8  # two probes of one oracle differ by less in their noise, and a deci
 
 
 def find_attention(run: Run) -> Recovery:
-    return _heads(run, _probed(run))
+    return _learn_heads(run, _probed(run))
 
 
 def find_block(run: Run) -> Recovery:
-    return _heads(run, _probed(run, survey_block))
+    return _learn_heads(run, _probed(run, survey_block))
 
 
 def find_transformer(run: Run) -> Recovery:
@@ -49,15 +49,20 @@ def find_transformer(run: Run) -> Recovery:
     require_homogeneous(whole := run.gateway.access, run.rng)
     try:
         # The units lose some of the heads' accuracy, so the last digits are not worth their cost.
-        of_odd = replace(_probed(run, _survey_odd_part), accuracy=NOISY)
+        odd_problem = replace(_probed(run, _survey_odd_part), accuracy=NOISY)
         # Long sequences are left for the check of the whole network.
-        heads = _heads(replace(run, check_length=min(run.check_length, LENGTHS[-1])), of_odd)
+        heads = _learn_heads(
+            replace(run, check_length=min(run.check_length, LENGTHS[-1])), odd_problem
+        )
     except RecoveryError as error:
         error.partial = None  # it is a model of the odd part, and no Transformer
         error.args = (f"Learning the heads from T(X) − T(−X) failed. {error}",)
         raise
 
-    access, findings = whole.within(of_odd.access.domain), of_odd.findings.limited_to(FLOAT_DIGITS)
+    access, findings = (
+        whole.within(odd_problem.access.domain),
+        odd_problem.findings.limited_to(FLOAT_DIGITS),
+    )
     odd, seen = unwrap(heads.model).rounded, list[tuple[Array, Array]]()
 
     def check(model: Model, _: Problem) -> Verdict:
@@ -139,7 +144,7 @@ def _check(run: Run, model: Model, problem: Problem) -> Verdict:
     return check_attention(layer, access, problem.findings, run.tol, run.rng, problem.fit)
 
 
-def _heads(run: Run, problem: Problem) -> Recovery:
+def _learn_heads(run: Run, problem: Problem) -> Recovery:
     def finish(model: Model) -> Model:
         layer = problem.structure.around(unwrap(model))
         at_zero = getattr(run.gateway.caller.oracle, "at_position_zero", False) is True

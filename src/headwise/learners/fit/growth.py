@@ -11,7 +11,7 @@ from headwise.models.response import last_with_one
 
 CANDIDATES = 12  # random heads tried for each one added
 PENALTY = 3  # a head must lower χ² by this much for each of its parameters
-KIN = (-1, 0.5, 1.02, 2)  # multiples of a head that is known, which it may stand in for
+MULTIPLES = (-1, 0.5, 1.02, 2)  # multiples of a head that is known, which it may stand in for
 STEPS = 40
 LEG = 8  # steps between looks at the residual of the largest layer that may be fitted
 FALLING = 0.97  # a leg that leaves more would need over twenty like it to halve the residual
@@ -24,7 +24,7 @@ def grown(layer: Layer, data: Data, count: int, scale: float, rng: np.random.Gen
         sizes = rng.uniform(0.3, 1.5, CANDIDATES) / (scale**2 * d)
         options = [(size * rng.standard_normal((d, d)), np.zeros(d)) for size in sizes]
         # Two tokens cannot tell a head from its negative, so three often settle on the wrong one.
-        options += [(f * h.W.dense(), f * h.bias) for h in layer.heads for f in KIN]
+        options += [(f * h.W.dense(), f * h.bias) for h in layer.heads for f in MULTIPLES]
         heads = [Head(Matrix(W), bias, Matrix(np.zeros((d, k)))) for W, bias in options]
         layer = _best([(*layer.heads, head) for head in heads], data)
     if parameter_count(layer) + d * (d + 1 + k) <= MAX_PARAMETERS:

@@ -27,9 +27,11 @@ NEARLY = (2 / MAX_HEADS) ** 0.5  # of the residual is left when one round should
 FALL = 2 / 3  # of the residual is about the most that the stronger of two heads leaves
 IDLE = 4.5  # rounds at COSTLY parameters that may leave more: three at d = 8 with 6 heads
 SURE = 7e-3  # the uncertainty past which more answers are asked
-EARNED = 0.1  # a head this sure stands far above the noise, so pruning would keep it
-LOST = 1  # the uncertainty at which the answers do not fix a head at all
-SINGULAR = 100  # an uncertainty that `MAX_ANSWERS` cannot bring to `LOST`, and that rounding sways
+SURELY_KEPT = 0.1  # a head this sure stands far above the noise, so pruning would keep it
+UNDETERMINED = 1  # the uncertainty at which the answers do not fix a head at all
+SINGULAR = (
+    100  # an uncertainty that `MAX_ANSWERS` cannot bring to `UNDETERMINED`, and that rounding sways
+)
 
 
 def search(
@@ -101,7 +103,7 @@ def finish(
         worst = _worst(found)
         # A head that fits the noise, or one of two that share a true head's work, shows here.
         merged = len(canonical(found.layer).heads) < len(layer.heads)
-        if worst > (EARNED if noisy else SURE) or merged:
+        if worst > (SURELY_KEPT if noisy else SURE) or merged:
             fewer = pruned(layer, data, floor=not noisy)
             if len(fewer.heads) < len(layer.heads):
                 layer = fewer
@@ -116,7 +118,7 @@ def finish(
                 layer = other
                 continue
         # A head that fits only rounding or outliers is no surer on more answers.
-        if worst > max(expected, LOST):
+        if worst > max(expected, UNDETERMINED):
             return found
         count = min(most, int(len(data.X) * 1.3 * min(2, worst / SURE) ** 2))
         # This is half the usual fall, in logarithms.
@@ -136,7 +138,7 @@ def _settled(layer: Layer, data: Data, noisy: bool) -> Layer:
             if not noisy and now < 1:
                 break
             # Well above the noise, an unsure head is only chasing what no head can fit.
-            unsure = EARNED if now > CLOSE else LOST
+            unsure = SURELY_KEPT if now > CLOSE else UNDETERMINED
             # With a generator of its own, so that looking changes no query.
             if noisy and _worst(with_uncertainty(layer, data, np.random.default_rng(0))) > unsure:
                 break

@@ -21,10 +21,10 @@ from headwise.precision import FLOAT_DIGITS
 from headwise.probing.findings import COARSEST, LARGE
 
 # Attempts vary the circle's radius, so that a head with a tiny W is either saturated or uniform,
-REACHES = (1, 1, 1e6, 1, 1, 1e12, 1, 1e-6, 1, 1e18, 1, 1, 1e40)
+RADIUS_FACTORS = (1, 1, 1e6, 1, 1, 1e12, 1, 1e-6, 1, 1e18, 1, 1, 1e40)
 # and the last token's size, so that W parts the keys of heads whose biases are alike. A long one
 # costs accuracy in the bias, so it waits until bad luck is no longer the likely cause.
-LASTS = (1,) * 6 + (8, 64, 1, 8) * 5
+LAST_TOKEN_FACTORS = (1,) * 6 + (8, 64, 1, 8) * 5
 
 
 ADVICE = (
@@ -44,7 +44,7 @@ class Isolation:
 
     def learn(self, problem: Problem) -> Attention:
         isolator = problem.once(_Isolator)
-        problem.attempts = len(LASTS)  # most setbacks come early, and cost few queries
+        problem.attempts = len(LAST_TOKEN_FACTORS)  # most setbacks come early, and cost few queries
         problem.advice = ADVICE
         polishing = problem.noise > problem.accuracy or problem.dim <= SMALL
         layer = isolator.attempt(problem.attempt, polishing)
@@ -73,9 +73,9 @@ class _Isolator:
 
     def attempt(self, number: int, will_polish: bool) -> Layer:
         d, rng = self.access.dim, self.rng
-        q = min(1, 4 * self.findings.scale) * LASTS[number] * rng.standard_normal(d)
+        q = min(1, 4 * self.findings.scale) * LAST_TOKEN_FACTORS[number] * rng.standard_normal(d)
         g = Pairs(self.access, self.findings, self.linear, q, orthonormal(d, d, rng), rng)
-        jumps = find_jumps(g, g.far * REACHES[number % len(REACHES)], rng)
+        jumps = find_jumps(g, g.far * RADIUS_FACTORS[number % len(RADIUS_FACTORS)], rng)
         dense = len(jumps.angles) * d * (d + 1)
         polishing = int(1.3 * dense) + 150 if dense < MAX_PARAMETERS * will_polish else 0
         self.access.ledger.expect(dense + len(jumps.angles) * (7 * d + 60) + polishing)

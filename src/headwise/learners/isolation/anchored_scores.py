@@ -80,7 +80,7 @@ def _measure(
     W = Matrix(*left, (right[:, 1:] - right[:, :1]) @ g.basis / steps.size)
     key = Matrix(*left, right[:, :1]).dense()[:, 0]
     if d > SMALL:
-        W = _sharpen(g, W, key, rows[0], value, others, steps)
+        W = _reread_along_key(g, W, key, rows[0], value, others, steps)
     return Head(W, key - W.T.after(g.q), Matrix(value))
 
 
@@ -134,14 +134,14 @@ def _pilot(grid: Grid, start: Array, keys: Array, rng: np.random.Generator) -> S
     i, j = (np.resize(rng.permutation(len(start)), PILOT) for _ in "ij")
     moved = slopes(lambda which, part: grid.read(i[which], j[which], longest * part), start[i])
     size = longest * SPREAD / max(rms(moved), SPREAD)
-    if len(start) > SMALL and (safe := _leak_free(grid, size)) < size:
+    if len(start) > SMALL and (safe := _safe_step(grid, size)) < size:
         longest = size = safe
     # The score is linear in the step, so opposite steps cancel but for the noise.
     noise = rms(grid.read(i, j, size) + grid.read(i, j, -size) - 2 * start[i]) / np.sqrt(3)
     return Steps(longest, size, max(noise, grid.g.findings.precision))
 
 
-def _leak_free(grid: Grid, size: float) -> float:
+def _safe_step(grid: Grid, size: float) -> float:
     """The step, shortened until no head whose W is still unknown leaves saturation on it.
 
     The score is linear in u, and such a head would show first on a shorter copy of the anchor.
@@ -157,7 +157,7 @@ def _leak_free(grid: Grid, size: float) -> float:
     return size
 
 
-def _sharpen(
+def _reread_along_key(
     g: Pairs,
     W: Matrix,
     key: Array,
