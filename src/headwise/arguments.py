@@ -22,6 +22,7 @@ def run_seed(rng: Seed) -> int:
 
 
 def whole(name: str, value: object, least: int) -> int:
+    """The argument called `name`, if it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < least:
@@ -145,7 +146,7 @@ class Claims:
             )
 
     def require_rank_with_bias(self, at_least: int) -> None:
-        """For W with the query bias as one more column, which may account for one."""
+        """For the rank of W with the query bias as one more column, which can be one higher."""
         self.require_rank(at_least - 1)
 
     def require_rank(self, at_least: int) -> None:

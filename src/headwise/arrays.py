@@ -69,7 +69,7 @@ def relative(error: float, size: float) -> float:
 
 
 def svd(x: Array, full_matrices: bool = False) -> tuple[Array, Array, Array]:
-    """LAPACK's fast driver fails now and then on a matrix of low rank, unlike its slow one."""
+    """The SVD, by LAPACK's slow driver if the fast one fails, as it can at low rank."""
     try:
         return np.linalg.svd(x, full_matrices)
     except np.linalg.LinAlgError:

@@ -49,7 +49,7 @@ class Setback(Exception):
 
 
 class LateSetback(Setback):
-    """A setback that has cost a whole run's queries, as a model that fails the check does."""
+    """A setback after most of an attempt's queries. The driver allows only a few of these."""
 
 
 class OutsideDomain(Setback):

@@ -1,5 +1,6 @@
-"""Long numbers: mpmath's at the interface, and flint's balls for the work.
+"""Long numbers, which have more digits than float64.
 
+They are mpmath's at the interface, and flint's balls (a midpoint and a radius) for the work.
 flint's precision is one global. It is raised only inside `working`, by one thread at a time, and
 never across a call to the oracle, which may use flint itself. mpmath's is never changed.
 """
@@ -31,6 +32,7 @@ _lock = threading.RLock()
 
 
 def working(digits: int) -> AbstractContextManager[None]:
+    """A context in which flint computes with so many digits."""
     return _bits(dps_to_prec(digits) + GUARD)
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Progress:
     """What a `progress` callback gets after each batch."""
 
-    stage: str  # "probe", "learn" or "check"
+    stage: str  # "probe", "learn", "check", or a Transformer's "units"
     queries: int  # asked so far
     expected: int | None  # an estimate of the total, once there is one
 

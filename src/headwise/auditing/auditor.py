@@ -175,7 +175,7 @@ class Auditor:
 
 
 def _without_frames(error: Exception) -> Exception:
-    """Its frames would keep a failed run's arrays in memory until the audit ends."""
+    """The error without its traceback, which would keep a failed run's arrays in memory."""
     link: BaseException | None = error
     while link:
         link = link.with_traceback(None).__context__

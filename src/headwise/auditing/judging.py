@@ -84,7 +84,7 @@ def row_of(trial: Trial, auditor: Auditor) -> Row:
 
 
 def without_luck(rows: Sequence[Row]) -> tuple[Row, ...]:
-    """A setting has stopped nothing if a harsher one leaked."""
+    """The rows, with "stopped" made "no conclusion" wherever a harsher setting leaked."""
     leaks = [row for row in rows if row.finding == "leaks"]
 
     def revised(row: Row) -> Row:

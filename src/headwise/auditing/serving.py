@@ -15,7 +15,7 @@ from headwise.oracle.gateway import Gateway
 
 @dataclass
 class Served:
-    """It applies the type, the noise and the rounding. The caller keeps to the setting's limits."""
+    """The oracle with a setting's type, noise and rounding. The caller keeps to its limits."""
 
     oracle: Oracle
     setting: Setting

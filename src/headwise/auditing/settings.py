@@ -59,7 +59,7 @@ class Setting:
 
 
 def harshness(kind: str, value: Any) -> float:
-    """It orders the defences of one kind."""
+    """A number that is larger for the stronger of two defences of one kind."""
     if value is None:
         return -math.inf
     return float(value if kind == "noise" else -BITS.get(value, value))

@@ -99,7 +99,7 @@ def _check_ties_and_long(
 
 
 def _split_head(layer: Layer, uncertainty: Array) -> str | None:
-    """Noise can split a head into two that the answers do not tell apart."""
+    """An objection if two heads agree within their uncertainty, as when noise has split one."""
     for (a, one), (b, other) in combinations(enumerate(layer.rounded.heads), 2):
         if separation(one, other) < 2 * (uncertainty[a] + uncertainty[b]):
             return f"the answers do not tell head {a} from head {b}"

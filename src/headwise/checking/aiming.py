@@ -20,7 +20,7 @@ class Aimer:
         self._turned = [head.W.T.after(self._q) for head in layer.heads]
 
     def aim(self, h: int, radius: float) -> Array | None:
-        """Sequences (3, AIMS, 3, d) with scores of about `radius`, or None if none part head h."""
+        """Sequences (3, AIMS, 3, d) with scores of about `radius`, or None if none isolate h."""
         head, d = self._heads[h], self._q.shape[1]
         scale = query_scale(head)
         every = [scale * Wq + x.bias for x, Wq in zip(self._heads, self._turned, strict=True)]

@@ -120,7 +120,7 @@ def aimed_at_first(layer: Layer, X: Array, domain: Domain) -> Array:
 
 
 def _aimed_rows(count: int) -> int:
-    """The other rows are plain, and so meet faults in the tokens of little weight."""
+    """How many rows are aimed. The others meet faults in the tokens of little weight."""
     return 2 * count // 3
 
 

@@ -33,7 +33,7 @@ def check_with_norm(
     tol: float | None,
     rng: np.random.Generator,
 ) -> Verdict:
-    """`access` is the oracle as it is. One of the model and the oracle has a norm."""
+    """`access` is the oracle as it is. The model, the oracle or both have a norm."""
     layer, own, spike = layer.rounded, layer.norm, structure.spike
     if mismatch := _mismatch(layer, structure):
         error = _error_on_raw_tokens(layer, access, 0, rng)
@@ -72,7 +72,10 @@ def _mismatch(layer: Layer, structure: Structure) -> str | None:
 
 
 def _eps_gap(layer: Layer, eps: float, structure: Structure) -> float:
-    """Only tokens that the probe has searched for show the eps of a norm after."""
+    """The relative error in the eps of a norm after, against the probe's own measurement.
+
+    The check's random tokens do not show that eps. Only those that the probe searched for do.
+    """
     assert structure.norm
     assert structure.linear is not None
     linear = layer.skip + sum(head.v.dense() for head in layer.heads)

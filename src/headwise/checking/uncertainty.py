@@ -66,7 +66,7 @@ def uncertainty(
                 estimate = max(estimate, fitted[h] / SAFETY)
             elif closest > DISTINCT:
                 estimate *= hidden()[h]
-            else:  # twins that floats cannot part share four moments, and three of them can cancel
+            else:  # errors in nearly equal heads can cancel up to the third order
                 estimate *= max(hidden()[h], max(closest, 1e-100) ** -3)
         result.append(SAFETY * estimate)
     return np.array(result)
@@ -124,7 +124,10 @@ def _error_from_ordinary(
 
 
 def _error_from_aimed(head: Head, aims: Array, follow_up: Callable[[Array], Sample]) -> float:
-    """Across the boundary the residual steps by v's error, and on it by the score's."""
+    """A head's error, from queries on both sides of its boundary and on it.
+
+    Across the boundary the residual jumps by the error in v. On it, the score's error shows.
+    """
     X = aims.reshape(-1, *aims.shape[2:])
     off, even, on = follow_up(X).residual.reshape(*aims.shape[:2], -1)
     q = aims[1, :, -1]

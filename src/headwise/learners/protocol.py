@@ -114,7 +114,7 @@ class Problem:
 
 
 class Learner(Protocol):
-    """Any object with a `learn`. The functions below ask for the two optional methods."""
+    """Any object with a `learn`. `rules_out`, `priority` and `plain_only` are optional."""
 
     def learn(self, problem: Problem) -> Model: ...
 

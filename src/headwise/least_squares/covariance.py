@@ -62,7 +62,7 @@ def _first_copies(data: Data) -> Array:
 
 
 def _least_squares(J: Array, targets: Array) -> Array:
-    """With no cut-off, so that a direction which the answers do not fix gets a huge value."""
+    """Solve with no cut-off, so a direction which the answers do not fix gets a huge value."""
     factor, solution, failed = dposv(gram := J.T @ J, J.T @ targets)
     if not failed and dpocon(factor, np.linalg.norm(gram, 1))[0] > 1 / MAX_CONDITION:
         return np.asarray(solution)

@@ -45,7 +45,7 @@ class Data:
 
 
 def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) -> Layer:
-    """It stops when a step that was not held back leaves over `stall` of the residual."""
+    """The layer after at most `steps`, or after one that leaves over `stall` of the residual."""
     return [layer, *_descent(layer, data, damping, steps, stall)][-1]
 
 
@@ -87,7 +87,10 @@ def converging(layer: Layer, data: Data) -> Iterator[Layer]:
 
 
 def with_best_values(layer: Layer, data: Data) -> tuple[Layer, Array]:
-    """The values enter linearly. Solving for them anew lets a step follow a curved valley."""
+    """The layer with the best values, skip and offset for its scores; and its residual.
+
+    They enter linearly, and solving for them anew lets a step follow a curved valley.
+    """
     design = data.weights * linear_features(layer, data.X)
     values = np.vstack([*(head.v.dense() for head in layer.heads), layer.skip, layer.offset])
     residual = data.weights * data.answers - design @ values
@@ -99,7 +102,7 @@ def with_best_values(layer: Layer, data: Data) -> tuple[Layer, Array]:
 
 
 def with_values(heads: tuple[Head, ...], stacked: Array) -> Layer:
-    """From the rows of each head's values, then of the skip, and then the offset."""
+    """The layer of these heads, where `stacked` holds their values, the skip and the offset."""
     *values, skip = np.split(stacked[:-1], len(heads) + 1)
     found = (replace(head, v=Matrix(v)) for head, v in zip(heads, values, strict=True))
     return Layer(tuple(found), skip, stacked[-1])

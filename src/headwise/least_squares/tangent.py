@@ -48,7 +48,7 @@ class Tangent:
         return J.reshape(len(J), -1), np.concatenate([*units, np.repeat(c, k)])
 
     def split(self, coordinates: Array) -> list[Array]:
-        """Each head's for its scores, and then the rest: the values, the skip and the offset."""
+        """One part for each head's scores, and a last one for the values, skip and offset."""
         return np.split(coordinates, np.cumsum([len(i) for i, _ in self.free], dtype=int))
 
     def moved(self, step: Array) -> Layer:

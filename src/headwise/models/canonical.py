@@ -66,7 +66,7 @@ def _plain_separation(a: Head, b: Head) -> float:
 
 
 def has_twins(layer: Layer) -> bool:
-    """Whether two heads are near enough to trade their work."""
+    """Whether two heads are so alike that an error in one can offset an error in the other."""
     return any(separation(a, b) < 0.5 for a, b in combinations(layer.heads, 2))
 
 

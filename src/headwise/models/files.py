@@ -28,10 +28,8 @@ MARKS = ("of_block", "at_position_zero")
 @dataclass(frozen=True)
 class Format:
     name: str
-    newest: int  # version
-    vectors: tuple[
-        str, ...
-    ] = ()  # the tensors beside the layer, each with an entry for each output
+    newest: int  # the latest version that can be read
+    vectors: tuple[str, ...] = ()  # further tensors, each with an entry for each output
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The one form of a layer with a norm, from which everything that answers cannot show is gone."""
+"""The canonical form of a layer with a norm. It keeps only what the outputs can identify."""
 
 from dataclasses import replace
 

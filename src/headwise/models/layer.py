@@ -61,6 +61,7 @@ class Matrix:
         return self if len(self.factors) == 1 else Matrix(self.T._core().T)
 
     def times(self, other: Array) -> Matrix:
+        """`self @ other`, still as factors."""
         return Matrix(*self.factors[:-1], self.factors[-1] @ other)
 
     def after(self, rows: Array) -> Array:
@@ -110,6 +111,7 @@ class Head:
         return np.column_stack([self.W.dense(), self.bias])
 
     def keys(self, q: Array) -> Array:
+        """W q + bias for each last token q. A token's score is its dot product with this key."""
         return np.asarray(self.W.T.after(q) + self.bias)
 
     def weights(self, X: Array) -> Array:
@@ -122,6 +124,7 @@ class Head:
         return np.asarray(softmax(scores, axis=0).T)  # NumPy is slow along a short last axis
 
     def mean_token(self, X: Array) -> Array:
+        """The tokens averaged with the attention weights, (batch, d)."""
         return np.asarray(np.einsum("bn,bnd->bd", self.weights(X), X))
 
     def __call__(self, X: Array) -> Array:
@@ -170,7 +173,7 @@ class Layer:
 
     @cached_property
     def rounded(self) -> Layer:
-        """In float64, which all but comparing and storing needs."""
+        """The layer in float64. Long numbers matter only for comparing, checking and storing."""
         if self.digits is None:
             return self
         heads = tuple(Head(h.W.rounded, floats(h.bias), h.v.rounded) for h in self.heads)

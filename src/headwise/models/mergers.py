@@ -30,7 +30,10 @@ class Unmatched:
 def unmatched_heads(
     name: str, layer: Layer, heads: dict[int, Head], partners: dict[int, Head], longest: int
 ) -> list[Unmatched]:
-    """The `heads` that have no partner. One that a partner stands for too joins its match."""
+    """The `heads` that have no partner in the other model, and their effects.
+
+    If a partner stands for several heads together, its match in `heads` becomes their merger.
+    """
     layer = replace(layer, norm=None)  # heads are judged on the tokens that they see
     # Rotary heads may be alike at short distances alone.
     lengths = [3, min(longest, LONGEST) + 1] if layer.rotary else [3]
@@ -64,9 +67,9 @@ def unmatched_heads(
 
 
 def _mergers(group: list[Head], digits: int | None) -> list[Head]:
-    """The summed values, with the first head's scores or with the mean that the values weigh.
+    """Ways to make one head of a group: sum the values, and take the first or the mean scores.
 
-    If the values are parallel, as always at d = 1, that mean changes nothing to first order.
+    The mean is weighted by the values. If they are parallel, it is exact to first order.
     """
     first = merge(group, digits)
     if digits is not None or not first.v.norm or any(head.rotary for head in group):

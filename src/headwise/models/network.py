@@ -29,7 +29,10 @@ def token_size(layer: Layer) -> float:
 
 
 def on_kinks(network: Network, start: Array, across: Array) -> Array:
-    """Row i moves on a half circle to a kink of unit i mod m, whose input is odd and so has one."""
+    """Sequences on which a unit's input is zero, by bisection. Row i is for unit i mod m.
+
+    The input is odd in X, so it changes sign on the half circle from `start` through `across`.
+    """
     rows = np.arange(len(start))
 
     def at(angles: Array) -> Array:
@@ -48,7 +51,7 @@ def on_kinks(network: Network, start: Array, across: Array) -> Array:
 
 
 def largest_gap(a: Network, b: Network) -> float:
-    """How far two networks' outputs differ, relatively: on both one's kinks, and elsewhere."""
+    """How far two networks' outputs differ, relatively: on the kinks of each, and elsewhere."""
     rng, gaps = np.random.default_rng(0), []
     for network in (a, b):
         for length in (1, 3, 8):

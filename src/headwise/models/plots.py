@@ -83,8 +83,9 @@ def _heads(model: Model) -> tuple[Head, ...]:
 
 
 class Shown(Figure):
+    """A figure that a notebook draws even if pyplot has not been imported."""
+
     def _repr_png_(self) -> bytes:
-        """A notebook draws a plain figure only after pyplot has been imported."""
         self.savefig(buffer := BytesIO(), format="png")
         return buffer.getvalue()
 

@@ -1,4 +1,7 @@
-"""Where a model's heads are soft, and how its output responds there to small changes."""
+"""Where a model's heads are soft, and how its output responds there to small changes.
+
+A head is soft on a sequence if it shares its attention, and saturated if one token gets it all.
+"""
 
 from dataclasses import replace
 

@@ -32,8 +32,8 @@ class Access:
     replay: Replay
     chunk: Callable[[int], int]  # how many sequences of a length to make at once
     map_jobs: Callable[[Iterable[Job], JobAnswers, bool], Iterator[Any]]
-    outputs: int | None = None  # known once it has been probed
-    viewed: bool = False
+    outputs: int | None = None  # the width of an answer, once it has been probed
+    viewed: bool = False  # whether a view lies between this and the gateway
 
     @property
     def dim(self) -> int:

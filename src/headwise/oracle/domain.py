@@ -12,7 +12,7 @@ INSIDE = 1 - 1e-9  # so that rounding cannot take a norm past its limit
 
 @dataclass(frozen=True)
 class Domain:
-    """All of R^dim, a ball of radius `norm`, a box of half-width `entry`, or what both hold."""
+    """All of R^dim, a ball of radius `norm`, a box of half-width `entry`, or their overlap."""
 
     dim: int
     norm: float = np.inf

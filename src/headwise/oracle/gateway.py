@@ -27,7 +27,7 @@ SHORTEST_LIMIT = 3  # shorter sequences do not determine the heads (Proposition 
 
 
 class Gateway:
-    """The arguments are `recover`'s, and are checked here. The last two are `Caller`'s."""
+    """The arguments are `recover`'s, and are checked here. `Caller` explains the last two."""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class Gateway:
     def _map_jobs(
         self, work: Iterable[jobs.Job], answers: JobAnswers, direct: bool
     ) -> Iterator[Any]:
-        """Workers ask the oracle themselves only if `direct`, and if no answer is wanted here."""
+        """Workers ask the oracle themselves if `direct`, unless answers are stored or observed."""
 
         def counted(job: jobs.Job) -> tuple[bytes, int | None, int | None]:
             self.ledger.require_budget(len(job))

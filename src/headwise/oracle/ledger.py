@@ -82,7 +82,7 @@ class Ledger:
         self.largest_norm = max(self.largest_norm, largest_norm)
 
     def observe(self, X: Array, answers: Array) -> None:
-        """Show a counted batch to the observer, which may keep or change X. Nothing else may."""
+        """Show a counted batch to the observer. X must be a copy, which it may keep or change."""
         if self._observer is not None:
             own = mpfs(answers) if answers.dtype == object else answers.copy()
             self._observer(self.stage, X, own[:, 0] if own.shape[1] == 1 else own)

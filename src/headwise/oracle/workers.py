@@ -104,7 +104,10 @@ class Workers:
                 wait(running, return_when=FIRST_COMPLETED)
 
     def _send_again(self, refused: list[_Task], others_busy: bool) -> None:
-        """No executor lets us pick a worker. But while the others are busy, a new one is next."""
+        """Resubmit tasks that reached a worker without the oracle, and send the oracle along.
+
+        No executor lets us pick a worker. But while the others are busy, a new one is next.
+        """
         payload = None
         if not self._sent:
             self._sent = True
@@ -153,7 +156,7 @@ def _pause(_: Caller) -> None:
 
 
 def _size(executor: Any) -> int:
-    """The standard has no public way to ask."""
+    """How many tasks the executor runs at once. `Executor` has no public way to ask."""
     if client := getattr(executor, "_client", None):
         return max(sum(client.nthreads().values()), 1)
     return int(getattr(executor, "_max_workers", None) or os.cpu_count() or 1)

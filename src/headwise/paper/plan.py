@@ -123,6 +123,7 @@ def _extra_batches(
     def draw(count: int, length: int, size: float) -> Array:
         return dyadic(size * rng.standard_normal((count, length, d)), size, BITS)
 
+    # Repeating a sequence leaves attention's answer alone, so these expose misplaced answers.
     witness = draw(WITNESSES, 2, scale)
     return {
         "noise": digit_queries(d, scale, digits, rng),

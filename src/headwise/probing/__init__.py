@@ -52,7 +52,7 @@ def probe(
     size = max(rms(answers - offset), DWARFED * offset_noise)
     reordered, rotates = measure.reordering(access, X, answers), False
 
-    # Attention leaves all three at the noise. But so much may be smooth, and then it is no noise.
+    # For attention all three are noise. A smooth departure is not, so measure the roughness.
     defect = max(relative(max(floor, reordered), size), relative(mixing, variation))
     if defect > 1e4 * EPSILON:
         rough = measure.roughness(access, X[:4], defect, rng)

@@ -83,7 +83,7 @@ def find_spike(access: Access, rng: np.random.Generator) -> float:
 
 
 def _sees_huge_context(access: Access, X: Array) -> bool:
-    """A norm whose squares overflow gives zero for any huge token, and so would mislead."""
+    """Whether a huge earlier token has an effect. It has none if the norm's squares overflow."""
     view = spiked(access, np.abs(X[:, -1]).max())
     huge = np.stack([np.roll(X[:, -1], 1, axis=1), X[:, -1]], axis=1)
     forth, back = (view.ask_unchecked(huge * [[sign], [1]]) for sign in (1, -1))
@@ -121,7 +121,7 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
         return np.asarray(lengths(forth - back) - 2 * lengths(forth + back))
 
     moves, least = slopes(X[:, 0], top), SAME * TURN * gaps[0] - 4 * rounding
-    # A sharp head may ignore all these tokens, but then it heeds their negatives.
+    # A sharp head may ignore all these tokens, but then it attends to their negatives.
     flat = moves.max() < least and slopes(-X[:, 0], answers(-sizes[-1] * X[:, 0])).max() < least
     # Jumps can pass for rounding, but true rounding shows on small tokens too.
     small = X * [[np.exp(halfway) / 4], [1]]

@@ -28,7 +28,7 @@ def of_bend(subject: Subject, bend: float) -> str | None:
         return levelling(subject)
     if copies <= subject.limit:
         return None
-    # No norm or block minds copies, so none is looked for even if a limit stops these queries.
+    # Copies do not affect a norm or a block, so a cause is given even if these queries fail.
     with suppress(HeadwiseError, Setback):
         if contrasts.shuffling(access, X) > subject.limit:
             return "The number and the order of the tokens matter too. The cause is unknown."
@@ -70,7 +70,7 @@ def shared_range(subject: Subject) -> str | None:
 
 
 def rounding(subject: Subject) -> str | None:
-    """Rounding is as rough on short lines as on long ones, unlike a curve or a corner."""
+    """Detect rounding: it is as rough on short lines as on long ones, unlike a curve."""
     access, X = subject.access, subject.draw(1, 4) / 4  # short of where a quantiser's range ends
     rough = measure.roughness(access, X, 1, subject.rng)
     bend, size = measure.nonlinearity(access, subject.scale / 4, subject.rng)
@@ -129,11 +129,12 @@ _ACTIVATION = (
     "block, a gate or an activation is the likely cause. Query the attention with its norm alone, "
     "or give one pre-norm block to recover_from_block."
 )
-OF_ONE_TOKEN = None, _CLIPPING, _NORMALISED, _ACTIVATION  # which a norm or a block may be behind
+# After these causes, or none, it is worth looking for a norm or a block.
+OF_ONE_TOKEN = None, _CLIPPING, _NORMALISED, _ACTIVATION
 
 
 def bounded_scores(subject: Subject) -> str | None:
-    """On very large tokens a head attends to one alone, unless its scores are bounded or zero."""
+    """Detect QK-norm or capped scores, which keep attention soft even on very large tokens."""
     access, (X, Y) = subject.access, np.split(subject.far * subject.draw(2, 2 * PAIRS), 2)
     soft, first = contrasts.softness(access, X), np.array([[1], [0]])
     noise = rms(contrasts.bends(access, X[:, 1:], Y[:, 1:])[:, None])
@@ -158,7 +159,10 @@ def bounded_scores(subject: Subject) -> str | None:
 
 
 def inner_residual(subject: Subject, length: int) -> str | None:
-    """For an access with a norm undone and its skip removed. Heads weigh small tokens equally."""
+    """Detect a residual connection that starts after the norm, which the access has undone.
+
+    Heads weigh small tokens equally, so any extra effect of the last one is not theirs.
+    """
     access, tokens = subject.access, subject.draw(1) / APART
     first, last = contrasts.ends(access, tokens, 2)
     if (extra := rms(last - first)) <= max(rms(first) / APART, 3 * subject.noise):
@@ -175,7 +179,7 @@ def inner_residual(subject: Subject, length: int) -> str | None:
 
 
 def _sink(subject: Subject, X: Array, copies: float) -> str:
-    """Beside large scores a sink takes all the weight or none, however many copies there are."""
+    """Detect a sink: beside large scores it takes all the weight or none, despite any copies."""
     seen = "Copies of one token change the answer, and the order of the tokens does not"
     if subject.access.domain.contains(large := subject.far * X):
         growth = relative(rms(subject.access.ask(large[:, -1:])), subject.size)
@@ -188,7 +192,7 @@ def _sink(subject: Subject, X: Array, copies: float) -> str:
 
 
 def _activation(subject: Subject, bend: float) -> str | None:
-    """An activation's bend keeps its share of the answer on large tokens."""
+    """Detect an activation: its departure from linearity keeps its share on large tokens."""
     access, size = subject.access, subject.far * subject.scale
     if size > access.domain.largest_scale:
         return None
@@ -204,7 +208,7 @@ def _activation(subject: Subject, bend: float) -> str | None:
 
 
 def _unnormalised(subject: Subject) -> str | None:
-    """Without a softmax each token adds a term of its own, with a weight that the last one sets."""
+    """Detect a missing softmax: each token then adds a term that the others do not change."""
     access, X = subject.access, subject.draw(3)
     both, first, second = (access.ask(X[:, [*pair, 2]]) for pair in ((0, 1), (0, 0), (1, 1)))
     context, defect = rms(first - second), rms(both - (first + second) / 2)
@@ -221,7 +225,7 @@ def _unnormalised(subject: Subject) -> str | None:
 
 
 def _top_k(subject: Subject, X: Array, order: float) -> str | None:
-    """On tiny tokens a softmax is a mean, which is linear. A choice among them is not."""
+    """Detect top-k: on tiny tokens a softmax is a mean, which is linear, and a choice is not."""
     access = subject.access
     if contrasts.repeating(access, X) <= max(subject.limit, APART * order):
         return None

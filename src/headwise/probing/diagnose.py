@@ -109,7 +109,7 @@ def too_coarse(size: float) -> RecoveryError:
 
 
 def behind_norm(access: Access, findings: Findings, rng: np.random.Generator) -> str | None:
-    """A cause that the learners can fit once a norm is undone, but that no model can hold."""
+    """Why no model fits an oracle whose norm has been undone, if that can be told."""
     with access.ledger.counting_as("probe"):
         return _first_cause(
             _subject(access, findings, rng), partial(causes.inner_residual, length=SHORT)
@@ -160,6 +160,7 @@ def _subject(access: Access, findings: Findings, rng: np.random.Generator) -> Su
 
 
 def _first_cause(subject: Subject, *rules: Rule) -> str | None:
+    """The sentence of the first rule that finds a cause."""
     for rule in rules:
         # The refusal stands even if the budget, the domain or the oracle stops a measurement.
         with suppress(HeadwiseError, Setback), np.errstate(all="ignore"):

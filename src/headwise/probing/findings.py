@@ -34,7 +34,7 @@ class Findings:
         return max(self.noise, relative(self.floor, self.variation))
 
     def limited_to(self, digits: int) -> "Findings":
-        """The findings for a reader that keeps only so many digits."""
+        """The findings as they apply to arithmetic that keeps only so many digits."""
         if digits >= self.digits:
             return self
         return replace(self, noise=max(self.noise, noise_at(digits)), digits=digits)
@@ -46,5 +46,5 @@ class Findings:
 
 
 def noise_at(digits: float) -> float:
-    # A float holds no less; and at float64's own length, it is float64's rounding.
+    """The relative noise in answers with so many right digits, kept within a float's range."""
     return EPSILON if 16 <= digits <= FLOAT_DIGITS else float(10 ** -min(digits, 300.0))

@@ -73,7 +73,7 @@ class LabelFindings:
     noise: float
     domain: Domain
     scale: float = 1.0  # entries of this size give scores of order one
-    emphasis: float = 1.0  # the last token times this, and the others' distance from it over this
+    emphasis: float = 1.0  # multiplies the last token, and divides the others' distance from it
 
     @property
     def bits(self) -> int:

@@ -125,7 +125,10 @@ def noise(access: Access, X: Array, rng: np.random.Generator) -> float:
 def findings_at_fixed_last(
     access: Access, X: Array, size: float, rng: np.random.Generator
 ) -> Findings:
-    """The findings for an oracle whose single tokens say nothing. Its answers vary by `size`."""
+    """Findings from moving only the earlier tokens, for a block or a norm after.
+
+    `probe` needs linear answers to single tokens, which these lack. Answers to X vary by `size`.
+    """
     fixed = access.through(lambda ask, Y: ask(np.hstack([Y[:, :-1], X[:1, -1:].repeat(len(Y), 0)])))
     floor = max(noise(fixed.within(Domain(access.dim)), X[:4] / 2, rng), EPSILON * size)
     answers, precision = access.ask(X), floor / size

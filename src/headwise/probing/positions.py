@@ -1,4 +1,4 @@
-"""The rules for an oracle that minds the order of its tokens: masks, biases and rotations."""
+"""The rules for an oracle to which the order of the tokens matters: masks, biases and rotations."""
 
 import numpy as np
 
@@ -54,7 +54,7 @@ def _rotates(subject: Subject, X: Array, order: float) -> bool:
 
 
 def _bias(subject: Subject, X: Array, order: float) -> str | None:
-    """A bias that is added to the scores outweighs small ones, and large ones outweigh it."""
+    """Detect an added position bias: it outweighs small scores, and large ones outweigh it."""
     if _on_huge_tokens(subject, X, order) is not False:
         return None
     if contrasts.shuffling(subject.access, SMALL * X) <= SMALL * order / APART:
@@ -66,7 +66,7 @@ def _bias(subject: Subject, X: Array, order: float) -> str | None:
 
 
 def _mask(subject: Subject, X: Array, order: float) -> str | None:
-    """A steep position bias also hides a distant token, but not a large one."""
+    """Detect a mask: unlike a steep position bias, it hides even a large token."""
     access = subject.access
     if not access.domain.contains(X[:1] / SMALL):
         return None

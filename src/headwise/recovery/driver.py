@@ -19,7 +19,7 @@ from headwise.recovery.result import Recovery, ranks
 Check = Callable[[Model, Problem], Verdict]
 Finish = Callable[[Model], Model]
 
-WHOLE_RUNS = 3  # attempts of one method that may go all the way and then fail
+WHOLE_RUNS = 3  # attempts of one method that may end in a rejected model or a `LateSetback`
 
 
 def learn_and_check(
@@ -41,10 +41,9 @@ def learn_and_check(
     try:
         ordered = _in_order(methods, problem)
         for done, method in enumerate(ordered):
-            worth_looking = len(methods) > 1 and not all(
-                ruled_out(x, outline) for x in ordered[done:]
-            )
-            if diagnosing and worth_looking and (cause := _fatal_cause(problem, done)):
+            # Looking for a cause now is worth its queries only if that may spare a method its run.
+            any_left = len(methods) > 1 and not all(ruled_out(x, outline) for x in ordered[done:])
+            if diagnosing and any_left and (cause := _fatal_cause(problem, done)):
                 break
             failures.append(failed := Failures(name_of(method)))
             if reason := ruled_out(method, outline):

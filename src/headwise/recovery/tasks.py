@@ -33,7 +33,7 @@ from headwise.recovery.driver import learn_and_check, rejection, result_of
 from headwise.recovery.result import Recovery
 from headwise.recovery.run import Run
 
-GAINED = 8  # two probes of one oracle differ by less in their noise, and a decimal digit by more
+GAINED = 8  # a ratio of noises: more than two probes of one oracle give, less than a new digit
 
 
 def find_attention(run: Run) -> Recovery:
@@ -51,18 +51,15 @@ def find_transformer(run: Run) -> Recovery:
         # The units lose some of the heads' accuracy, so the last digits are not worth their cost.
         odd_problem = replace(_probed(run, _survey_odd_part), accuracy=NOISY)
         # Long sequences are left for the check of the whole network.
-        heads = _learn_heads(
-            replace(run, check_length=min(run.check_length, LENGTHS[-1])), odd_problem
-        )
+        short_run = replace(run, check_length=min(run.check_length, LENGTHS[-1]))
+        heads = _learn_heads(short_run, odd_problem)
     except RecoveryError as error:
         error.partial = None  # it is a model of the odd part, and no Transformer
         error.args = (f"Learning the heads from T(X) − T(−X) failed. {error}",)
         raise
 
-    access, findings = (
-        whole.within(odd_problem.access.domain),
-        odd_problem.findings.limited_to(FLOAT_DIGITS),
-    )
+    access = whole.within(odd_problem.access.domain)
+    findings = odd_problem.findings.limited_to(FLOAT_DIGITS)
     odd, seen = unwrap(heads.model).rounded, list[tuple[Array, Array]]()
 
     def check(model: Model, _: Problem) -> Verdict:
@@ -150,9 +147,8 @@ def _learn_heads(run: Run, problem: Problem) -> Recovery:
         at_zero = getattr(run.gateway.caller.oracle, "at_position_zero", False) is True
         return wrap(replace(layer, at_position_zero=at_zero))
 
-    diagnosing = (
-        not problem.structure.obstacle
-    )  # since its rules assume an attention layer's answers
+    # The rules that name a cause assume the answers of attention alone.
+    diagnosing = not problem.structure.obstacle
     result = learn_and_check(
         run.methods, problem, Attention, partial(_check, run), diagnosing, finish
     )

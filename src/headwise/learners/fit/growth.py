@@ -43,7 +43,7 @@ def headless(data: Data) -> Layer:
 
 
 def pruned(layer: Layer, data: Data, floor: float) -> Layer:
-    """The fit without the heads that do not earn their place. A misfit of `floor` is perfect."""
+    """The fit without the heads that explain too little. A misfit of `floor` is perfect."""
     while layer.heads:
         fewer = [layer.heads[:h] + layer.heads[h + 1 :] for h in range(len(layer.heads))]
         trial = descend(_best(fewer, data), data, 1e-4, _steps(layer) // 3, 0.99)
@@ -54,7 +54,7 @@ def pruned(layer: Layer, data: Data, floor: float) -> Layer:
 
 
 def better(layer: Layer, than: Layer, data: Data) -> bool:
-    """Whether `layer` fits better by more than its extra heads, or one at least, can explain."""
+    """Whether `layer` fits better by more than its extra heads, or chance, can explain."""
     d, k = layer.skip.shape
     extra = max(len(layer.heads) - len(than.heads), 0.1) * d * (d + 1 + k)
     margin = 1 + PENALTY * extra / data.answers.size

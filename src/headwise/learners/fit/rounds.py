@@ -23,15 +23,13 @@ AT_NOISE = 8  # the largest misfit that the probe's rough figure for the noise a
 CLOSE = 2  # the largest misfit that it usually leaves
 COSTLY = 400  # parameters at which a round takes about a second; it grows as their square
 PATIENCE = 6  # rounds of growth that may fail in a row; fewer for large models
-NEARLY = (2 / MAX_HEADS) ** 0.5  # of the residual is left when one round should find all the rest
-FALL = 2 / 3  # of the residual is about the most that the stronger of two heads leaves
-IDLE = 4.5  # rounds at COSTLY parameters that may leave more: three at d = 8 with 6 heads
+NEARLY = (2 / MAX_HEADS) ** 0.5  # below this share of the residual, one more round should do
+FALL = 2 / 3  # a round that finds a true head leaves about this share of the residual, or less
+IDLE = 4.5  # the work allowed on rounds that leave more, in rounds at `COSTLY` parameters
 SURE = 7e-3  # the uncertainty past which more answers are asked
 SURELY_KEPT = 0.1  # a head this sure stands far above the noise, so pruning would keep it
 UNDETERMINED = 1  # the uncertainty at which the answers do not fix a head at all
-SINGULAR = (
-    100  # an uncertainty that `MAX_ANSWERS` cannot bring to `UNDETERMINED`, and that rounding sways
-)
+SINGULAR = 100  # an uncertainty that even `MAX_ANSWERS` cannot bring below `UNDETERMINED`
 
 
 def search(
@@ -126,7 +124,7 @@ def finish(
 
 
 def _settled(layer: Layer, data: Data, noisy: bool) -> Layer:
-    """The minimum, unless a costly descent only crawls after rounding or a head that is lost."""
+    """Descend to the minimum, but stop a costly descent that has stalled on noise."""
     if parameter_count(layer) <= (SMALL if noisy else COSTLY):
         return converged(layer, data)
     before = data.misfit(layer)

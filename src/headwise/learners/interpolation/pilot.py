@@ -15,7 +15,7 @@ PAIRS = 3
 
 
 def is_affine(ask: Ask, dim: int, scale: float, digits: int, rng: np.random.Generator) -> bool:
-    """With no bias, skip or offset, a zero last token attends uniformly and adds nothing."""
+    """Whether there is a bias, skip or offset. Without them, a zero last token gives the mean."""
     u = dyadic(scale * rng.standard_normal((PAIRS, dim)), scale, BITS)
     column = Column(u, np.zeros(dim))
     one, two, three = (ask(column.queries(copies)) for copies in range(3))

@@ -20,10 +20,10 @@ from headwise.models.layer import Layer
 from headwise.precision import FLOAT_DIGITS
 from headwise.probing.findings import COARSEST, LARGE
 
-# Attempts vary the circle's radius, so that a head with a tiny W is either saturated or uniform,
+# Attempts vary the circle's radius, so that a head with a tiny W is either saturated or uniform.
 RADIUS_FACTORS = (1, 1, 1e6, 1, 1, 1e12, 1, 1e-6, 1, 1e18, 1, 1, 1e40)
-# and the last token's size, so that W parts the keys of heads whose biases are alike. A long one
-# costs accuracy in the bias, so it waits until bad luck is no longer the likely cause.
+# They also vary the last token's size, so that W separates heads whose biases are alike. A long
+# one costs accuracy in the bias, so it waits until bad luck is no longer the likely cause.
 LAST_TOKEN_FACTORS = (1,) * 6 + (8, 64, 1, 8) * 5
 
 

@@ -12,9 +12,8 @@ def deepest(normals: Array) -> Array | None:
     This is least-distance programming, by Lawson and Hanson's reduction to NNLS.
     """
     system = np.vstack([normals.T, np.ones(len(normals))])
-    weights = nnls(system, np.eye(1, len(system), len(system) - 1)[0], maxiter=100 * len(normals))[
-        0
-    ]
+    target = np.eye(1, len(system), len(system) - 1)[0]
+    weights = nnls(system, target, maxiter=100 * len(normals))[0]
     direction = weights @ normals
     margin = float((normals @ direction).min())
     return np.asarray(direction / margin) if margin > 1e-9 * norm(direction) > 0 else None

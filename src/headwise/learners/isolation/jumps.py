@@ -1,4 +1,7 @@
-"""Counting the heads: far from the origin, g jumps once for each head along any half circle."""
+"""Counting the heads: far from the origin, g jumps once for each head along any half circle.
+
+Here and in the rest of this folder, g is the function that `Pairs` defines.
+"""
 
 from dataclasses import dataclass
 

@@ -65,7 +65,7 @@ def sequences(access: Access, layer: Layer, count: int, rng: np.random.Generator
 def walk(
     access: Access, layer: Layer, linear: Array, noise: Noise, rng: np.random.Generator
 ) -> Kinks:
-    """Two kinks may lie too near on one path. The units found then spare the next most work."""
+    """Find every kink. If two are too near on one path, keep those found and draw another."""
     path = _Path(access, layer, noise, rng)
     for _ in range(PATHS - 1):
         with suppress(_Crowded):
