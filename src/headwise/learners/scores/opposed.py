@@ -18,7 +18,7 @@ AT_ONCE = 64  # last tokens whose answers are unmixed together
 WIDEST = 1.5  # the spread of scores past which they starve some tokens of weight
 FLOOR = 0.15  # of a weight's noise. A weight that reads as less would give a wild logarithm.
 SHORTENINGS = 4  # of steps that are far past that
-STARVING = 3  # a gap between the scores of a·q and q that leaves one of them too little weight
+STARVING = 4.5  # a gap between the scores of a·q and q that leaves one of them too little weight
 HALVINGS = 3  # of the steps, to close that gap
 SHORTEST = 1e-3  # of the usual step
 
@@ -83,11 +83,11 @@ class Opposed:
             # Rotations are read from the even part too, which needs the centres as they are.
             if not group and halvings and not g.findings.rotary:
                 starved = np.abs(found[0, 1].mean(axis=2)).max(axis=1) > STARVING
-        found = found.transpose(1, 3, 0, 4, 2).reshape(2, len(self.heads), -1, len(last))
+        table = found.transpose(1, 3, 0, 4, 2).reshape(2, len(self.heads), -1, len(last))
         if starved.any():
             shorter = replace(self, size=self.size / 2)
-            found[..., starved] = shorter._some(groups, last[starved], copies, halvings - 1)
-        return found
+            table[..., starved] = shorter._some(groups, last[starved], copies, halvings - 1)
+        return table
 
     def _scores(self, weights: Array) -> tuple[Array, Array]:
         """The odd and the even part, from the weights that the steps forth and back were given."""
