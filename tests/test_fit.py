@@ -82,7 +82,16 @@ def test_it_takes_over_when_inputs_are_clipped(limit, by_norm):
         over = np.linalg.norm(X, axis=2, keepdims=True) / (2 * limit)
         return oracle(parts)(X / np.maximum(over, 1) if by_norm else X.clip(-limit, limit))
 
-    recovered(clipped, Attention(**parts), 1e-10)
+    result = recovered(clipped, Attention(**parts), 1e-10)
+    assert limit / 2 < result.input_limit <= limit
+    assert "holds only for tokens whose entries are within" in repr(result)
+
+
+def test_a_limit_is_reported_only_if_the_oracle_has_one():
+    parts = weights(4, 2, 0)
+    plain, truth = oracle(parts), Attention(**parts)
+    assert recovered(plain, truth, 1e-10, max_norm=40).input_limit is None
+    assert 4 < recovered(lambda X: plain(X.clip(-9, 9)), truth, 1e-10, max_norm=40).input_limit <= 9
 
 
 @pytest.mark.parametrize("limits", [(-1, 3), (None, 2)])

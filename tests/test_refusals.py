@@ -264,3 +264,11 @@ def test_an_estimate_that_the_run_has_outgrown_is_not_given():
 
     error = refusal(layer(PLAIN, CASES[0], 0), 8, method=Expects(), max_queries=500)
     assert "needs at least" in str(error)
+
+
+def test_rounding_to_whole_numbers_is_not_taken_for_clipping():
+    def message(seed):
+        plain = layer(PLAIN, Case(2, 1, "float64", True, False, False), seed)
+        return str(refusal(lambda X: plain(X).round(), 2, rng=seed))
+
+    assert not any("Clipping" in message(seed) for seed in range(20))

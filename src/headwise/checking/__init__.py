@@ -26,7 +26,7 @@ from headwise.models.layer import Layer
 from headwise.models.network import token_size
 from headwise.oracle.access import Access
 from headwise.precision import FLOAT_DIGITS
-from headwise.probing.clipping import within_linear_range
+from headwise.probing.clipping import MODERATE, within_linear_range
 from headwise.probing.findings import COARSEST, LARGE, Findings
 
 NARROW = "its heads can be confirmed only if there are two outputs for each"
@@ -46,10 +46,13 @@ def check_attention(
     """
     findings = findings.limited_to(layer.digits or FLOAT_DIGITS)
     if layer.rotary:
-        return check_by_steps(layer, access, findings, tol, rng)
-    return _check_ties_and_long(
-        layer, *_check_short(layer, access, findings, tol, rng, fit), findings, tol, rng
-    )
+        found, within = check_by_steps(layer, access, findings, tol, rng), access
+    else:
+        short, within = _check_short(layer, access, findings, tol, rng, fit)
+        found = _check_ties_and_long(layer, short, within, findings, tol, rng)
+    # The check narrows the domain in any case, but below that size only where it must.
+    entry = (within if within.domain.entry < MODERATE * findings.scale else access).domain.entry
+    return replace(found, input_limit=entry) if entry < np.inf else found
 
 
 def check_by_steps(

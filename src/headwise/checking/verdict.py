@@ -23,6 +23,7 @@ class Verdict:
     length: int  # of the longest sequence that was checked
     objection: str | None
     final: bool = False  # whether the objection would hold against any other model too
+    input_limit: float | None = None  # on entries, past which the oracle clips or overflows
 
     def with_error(self, error: float, tol: float | None) -> "Verdict":
         """The verdict once another group of queries has given this error."""

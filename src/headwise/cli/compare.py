@@ -120,7 +120,7 @@ def _report_answers(
     )
     same = result.verified and result.error <= limit
     report.data |= recovery_fields(result) | {"verified": same, "tolerance": limit, "by": "answers"}
-    _conclude(report, same, [*dict.fromkeys([*model.caveats, *at_zero])])
+    _conclude(report, same, [*dict.fromkeys([*model.caveats, *at_zero, *result._limits()])])
 
 
 def _conclude(report: Report, same: bool, caveats: Sequence[str]) -> None:

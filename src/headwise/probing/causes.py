@@ -105,8 +105,10 @@ def levelling(subject: Subject) -> str | None:
     abrupt = (bend[1:] > ABRUPT * bend[:-1]) & (bend[1:] > lengths(answers[2:]) / ABRUPT)
     if abrupt.any():
         # The first step of a quantiser is abrupt too, but is far smaller than its range.
-        whole = bend[int(abrupt.argmax()) + 1 :][:2].max() > bend[-1] / RATIO**2
-        return _CLIPPING if whole and bend[-1] < 2 * bend[-2] else None
+        corner = int(abrupt.argmax()) + 1
+        whole = bend[corner:][:2].max() > bend[-1] / RATIO**2
+        rose = answers[corner].any()  # rounded answers are flat before their first step
+        return _CLIPPING if whole and rose and bend[-1] < 2 * bend[-2] else None
     curved = bend[1:] > 2 * RATIO * bend[:-1]  # rounding grows only as the size does
     scale_free = level[sizes[1:-1] < 1 / APART].any()
     # One curved step may be chance, unless the ray starts on the curve, clear of the noise.

@@ -9,6 +9,7 @@ from headwise.oracle.access import Access
 from headwise.probing.findings import Findings
 
 LADDER = 4.0 ** np.arange(-4, 11)
+MODERATE = 32
 SHARP = 0.04  # a LayerNorm or a tanh also levels off, but rounds the corner by 0.2 or more
 
 
@@ -20,9 +21,9 @@ def clipping_limit(access: Access) -> float:
 
 
 def within_linear_range(access: Access, findings: Findings, rng: np.random.Generator) -> Access:
-    """Limit entries to 32 times the layer's scale, or less if those overflow or are clipped."""
+    """Limit entries to `MODERATE` times the layer's scale, or less if those overflow or are clipped."""
     signs = rng.choice([-1.0, 1.0], (4, 1, access.dim))
-    size = 32 * findings.scale
+    size = MODERATE * findings.scale
     while size > findings.scale / 2:
         X = access.domain.shrink(size * signs)
         whole, half = np.split(access.ask_unchecked(np.vstack([X, X / 2])), 2)

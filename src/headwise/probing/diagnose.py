@@ -23,7 +23,7 @@ SHORT, LONG = 9, 96  # tokens: the most that the probe sends, and enough to show
 UNKNOWN = "The cause is unknown."
 NO_SIGN = (
     "Further queries, as far as the limits allowed, named no variant of attention. "
-    "Unless a line above gives it, the cause is unknown."
+    "Beyond what the methods reported, the cause is unknown."
 )
 
 

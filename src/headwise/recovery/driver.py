@@ -161,6 +161,7 @@ def result_of(model: Model, verdict: Verdict, ledger: Ledger, method: object) ->
         uncertainty=verdict.uncertainty,
         method=method,
         checked_length=verdict.length,
+        input_limit=verdict.input_limit,
     )
 
 

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 HEADER = ("head", "rank", "|W|", "|query bias|", "|v|", "uncertainty")
+LIMITED = (
+    "The oracle clips its inputs or overflows, and the model does not. It holds only for tokens "
+    "whose entries are within ±{:.3g}."
+)
 BLOCK_CHECK = (
     "The check covered what the other tokens add to the output, beside last tokens that freeze the "
     "feed-forward network."
@@ -47,6 +51,8 @@ class Recovery:
     """The method that ran, or None from `verify`."""
     checked_length: int = LENGTHS[-1]
     """The longest sequence on which the model was checked. Nothing is known of longer ones."""
+    input_limit: float | None = None
+    """If the oracle clips or overflows, the largest entry of a token for which the model holds."""
 
     def __repr__(self) -> str:
         return "\n".join([*self._summary(), text_table(HEADER, self._rows())])
@@ -74,8 +80,12 @@ class Recovery:
             f"Checked up to {self.checked_length:,} tokens.",
             *(f"It has {part}." for part in layer.parts),
             *layer.caveats,
+            *self._limits(),
             *[BLOCK_CHECK] * layer.of_block,
         ]
+
+    def _limits(self) -> list[str]:
+        return [] if self.input_limit is None else [LIMITED.format(self.input_limit)]
 
     def _rows(self) -> Rows:
         heads = attention_of(self.model).heads
