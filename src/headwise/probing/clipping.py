@@ -21,7 +21,7 @@ def clipping_limit(access: Access) -> float:
 
 
 def within_linear_range(access: Access, findings: Findings, rng: np.random.Generator) -> Access:
-    """Limit entries to `MODERATE` times the layer's scale, or less if those overflow or are clipped."""
+    """Limit entries to `MODERATE` scales, or less if those overflow or are clipped."""
     signs = rng.choice([-1.0, 1.0], (4, 1, access.dim))
     size = MODERATE * findings.scale
     while size > findings.scale / 2:
