@@ -103,6 +103,17 @@ def test_heads_that_score_one_spike_far_from_all_other_tokens(sign):
     assert max(match.error for match in compare(model, half.truth()).matched) < 1e-3
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_head_that_attends_uniformly_gets_no_scores_from_float64(seed):
+    half = Sublayer(d=D)
+    with torch.no_grad():
+        half.attention.in_proj_weight[: D // 2] = half.attention.in_proj_bias[: D // 2] = 0
+    oracle = oracle_of(Block(half), torch.float64)
+    model = recover_from_block(oracle, D, **QUICK | {"rng": seed}, max_queries=15_000).model
+    assert [W.any() for W in model.W].count(False) == 1
+    assert_is_half(model, half, 1e-9)
+
+
 def test_half_precision():
     half = Sublayer(d=D)
     model = recover_from_block(oracle_of(Block(half), torch.float16), D, **QUICK).model

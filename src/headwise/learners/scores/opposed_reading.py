@@ -32,6 +32,7 @@ HALVING = 2.7  # the gain in noise from half as many tokens, which costs as much
 EACH = 45  # queries of fine answers that learning aims to keep to, for each dimension
 FEWEST = 9_300  # readings, of two queries each, that may be spent in any case
 FAINTEST = 1e3  # the longest step, in soft ones
+LEAK = 1e-7  # of the strongest head's scores, below which a head's may be only an echo of them
 FEWEST_ROWS = 64  # since rotations are found from rows to spare
 
 
@@ -62,6 +63,8 @@ def read_opposed_scores(
     ratio = np.max(pilot.noise[strong] / pilot.signal[strong].clip(min=1e-300)) / gained
     louder = float(np.clip(ratio / mixer.noise, 1, 1e3))
     strengths = np.maximum(pilot.signal, max(SPREAD / _widest(mixer), 1e-100))
+    # Errors in the values leak the other heads' scores into those of a uniform head.
+    strengths[pilot.signal < min(10 * pilot.noise.max(), LEAK * pilot.signal.max())] = 0
     classes = classes_of(louder * mixer.noise, g.findings, strengths, NARROWEST)
 
     def reader_for(chosen: Array) -> Opposed:
@@ -77,8 +80,14 @@ def read_opposed_scores(
     readings = (budget(d) if is_coarse(g.findings) else max(FEWEST, left)) // len(classes)
     mixer, heads = mixer_for(louder, fewest_tokens(values, readings)), dict[int, Head]()
     for chosen in classes:
-        heads |= dict(zip(chosen, _class(reader_for(chosen), last, readings, problem), strict=True))
-    return [heads[h] for h in range(len(values))]
+        found = _read_class(reader_for(chosen), last, readings, problem)
+        heads |= dict(zip(chosen, found, strict=True))
+    return [heads.get(h) or _uniform(v) for h, v in enumerate(values)]
+
+
+def _uniform(v: Matrix) -> Head:
+    d = v.shape[0]
+    return Head(Matrix(np.zeros((d, 0)), np.zeros((0, d))), np.zeros(d), v)
 
 
 def _widest(mixer: Mixer) -> float:
@@ -89,7 +98,7 @@ def _sized(mixer: Mixer, heads: Array, size: float, soft: float) -> Opposed:
     return Opposed(mixer, heads, min(size, _widest(mixer), FAINTEST * soft))
 
 
-def _class(reader: Opposed, last: Array, queries: int, problem: Problem) -> list[Head]:
+def _read_class(reader: Opposed, last: Array, queries: int, problem: Problem) -> list[Head]:
     def table_from(mixer: Mixer) -> _Table:
         return _Table(replace(reader, mixer=mixer), last)
 
@@ -105,11 +114,7 @@ def _class(reader: Opposed, last: Array, queries: int, problem: Problem) -> list
         heads = list(map(Head.rotating, found, values))
     else:
         heads = [_plain(x, to_tokens, to_last, v) for x, v in zip(matrices, values, strict=True)]
-    uniform = Matrix(np.zeros((d, 0)), np.zeros((0, d)))
-    return [
-        head if seen else Head(uniform, np.zeros(d), head.v)
-        for head, seen in zip(heads, table.seen, strict=True)
-    ]
+    return [x if seen else _uniform(x.v) for x, seen in zip(heads, table.seen, strict=True)]
 
 
 def _plain(scores: Matrix, to_tokens: Array, to_last: Array, v: Matrix) -> Head:
