@@ -123,6 +123,18 @@ def test_half_precision_gives_outputs_as_good_as_the_layers_own(dtype, max_norm)
     assert np.linalg.norm(result.model(X) - truth(X)) < 3 * np.linalg.norm(target(X) - truth(X))
 
 
+def test_heads_that_score_nearly_alike_are_confirmed_from_bfloat16():
+    """Training leaves such heads. Their scores are closer than their values are known."""
+    module = multihead(16, 2)
+    with torch.no_grad():
+        q, k, _ = module.in_proj_weight.unflatten(0, (3, 2, 8))
+        q[0] *= 3
+        q[1], k[1] = q[0] + 0.3 * q[1], k[0]
+        module.in_proj_bias.zero_()
+    module = module.to(torch.bfloat16)
+    assert verify(read_weights(module), from_torch(module), max_norm=4, rng=0).verified
+
+
 def test_noise_of_a_few_percent_is_no_dropout():
     parts, rng = low_rank(2, 4, 0, dim=16), np.random.default_rng(0)
     target = oracle(parts)

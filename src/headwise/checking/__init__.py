@@ -29,6 +29,7 @@ from headwise.precision import FLOAT_DIGITS
 from headwise.probing.clipping import MODERATE, within_linear_range
 from headwise.probing.findings import COARSEST, LARGE, Findings
 
+WHOLE = 0.1  # only noise divides the values of a split head, so no fit is this sure of them
 NARROW = "its heads can be confirmed only if there are two outputs for each"
 
 
@@ -67,6 +68,7 @@ def check_by_steps(
     )
     access = access.within(replace(access.domain, norm=radius))
     short = check_by_residuals(layer, access, replace(findings, large_scale=0), tol, rng)
+    short = _unless_split(layer, short, findings)
     found = _check_ties_and_long(layer, short, access, findings, tol, rng)
     if found.objection or not layer.rotary:
         return found
@@ -91,8 +93,6 @@ def _check_ties_and_long(
     rng: np.random.Generator,
 ) -> Verdict:
     sample = sampler(layer)
-    if findings.precision > COARSEST and layer.outputs > 1 and not short.objection:
-        short = replace(short, objection=_split_head(layer, short.uncertainty))
     if not short.objection:
         short = short.with_error(error_at_ties(layer, sample, within, short.uncertainty, rng), tol)
     if short.objection:
@@ -101,12 +101,15 @@ def _check_ties_and_long(
     return long.check(partial(long.error_at, sample), tol)
 
 
-def _split_head(layer: Layer, uncertainty: Array) -> str | None:
-    """An objection if two heads agree within their uncertainty, as when noise has split one."""
+def _unless_split(layer: Layer, found: Verdict, findings: Findings, sure: float = 0) -> Verdict:
+    """Noise can split a head in two. Heads with uncertainties below `sure` are no such halves."""
+    if found.objection or findings.precision <= COARSEST or layer.outputs == 1:
+        return found
     for (a, one), (b, other) in combinations(enumerate(layer.rounded.heads), 2):
-        if separation(one, other) < 2 * (uncertainty[a] + uncertainty[b]):
-            return f"the answers do not tell head {a} from head {b}"
-    return None
+        both = found.uncertainty[[a, b]]
+        if both.max() >= sure and separation(one, other) < 2 * both.sum():
+            return replace(found, objection=f"the answers do not tell head {a} from head {b}")
+    return found
 
 
 def _check_short(
@@ -133,8 +136,10 @@ def _check_short(
     moderate = within_linear_range(access, findings, rng)
     coarse = findings.precision > COARSEST
     if can_fit or (coarse and refinable(layer)):
-        return check_by_fit(layer, moderate, findings, tol, rng, fit), moderate
+        found = check_by_fit(layer, moderate, findings, tol, rng, fit)
+        return _unless_split(layer, found, findings, WHOLE), moderate
     if coarse:  # on sharper scores, the oracle's own rounding would be most of the error
         radius = max(findings.scale, token_size(layer.rounded)) * np.sqrt(layer.dim)
         moderate = moderate.within(replace(moderate.domain, norm=min(moderate.domain.norm, radius)))
-    return check_by_residuals(layer, moderate, findings, tol, rng), moderate
+    found = check_by_residuals(layer, moderate, findings, tol, rng)
+    return _unless_split(layer, found, findings), moderate

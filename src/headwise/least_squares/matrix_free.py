@@ -18,6 +18,8 @@ MAX_WORK = 6e8  # that product
 QUERIES = 12_000  # if the answers are coarse; fine ones need only fix the parameters
 ROUNDS, ITERATIONS = 10, 30  # linearisations, and steps of LSQR in each
 STALL = 0.97  # a round that leaves more of the residual than this is the last
+PENALTY = 3  # a head must explain this many times what it would fit of pure noise
+NEEDED = 1.5  # a head without which the residual grows so much cannot be made up for
 
 
 def refinable(layer: Layer) -> bool:
@@ -27,13 +29,32 @@ def refinable(layer: Layer) -> bool:
     return wide and features <= MAX_FEATURES and QUERIES * features * layer.outputs <= MAX_WORK
 
 
-def refined(layer: Layer, access: Access, findings: Findings, rng: np.random.Generator) -> Layer:
-    """The least-squares fit near `layer` on new answers. Every head becomes dense."""
+def refined(
+    layer: Layer, access: Access, findings: Findings, rng: np.random.Generator, prune: bool = False
+) -> Layer:
+    """The least-squares fit near `layer` on new answers. Every head becomes dense.
+
+    With `prune`, heads that fit only the noise of coarse answers are dropped.
+    """
     # A large bias keeps the probe's scale small, but W shows best on tokens of ordinary size.
     samples, d = Samples(access, findings, rng, up_to=1), layer.dim
     coarse = findings.precision > COARSEST
     count, rounds = (QUERIES, ROUNDS) if coarse else (d * (d + 5 * len(layer.heads)), 1)
     data = samples.reweighted(layer, samples.at_least(count))
+    layer, residual = _descended(layer, data, rounds)
+    by_chance = d * (d + 1 + layer.outputs) / len(residual)  # the share that any head would fit
+    while prune and coarse and len(heads := layer.heads) > 1:
+        fewer = (replace(layer, heads=heads[:h] + heads[h + 1 :]) for h in range(len(heads)))
+        trial, left = min((with_best_values(x, data) for x in fewer), key=lambda x: norm(x[1]))
+        if norm(left) < NEEDED * norm(residual):
+            trial, left = _descended(trial, data, rounds)
+        if norm(left) ** 2 > (1 + PENALTY * by_chance) * norm(residual) ** 2:
+            break
+        layer, residual = trial, left
+    return layer
+
+
+def _descended(layer: Layer, data: Data, rounds: int) -> tuple[Layer, Array]:
     layer, residual = with_best_values(layer, data)
     for _ in range(rounds):
         trial, left = with_best_values(_stepped(layer, data, residual), data)
@@ -41,7 +62,7 @@ def refined(layer: Layer, access: Access, findings: Findings, rng: np.random.Gen
             layer, residual = trial, left
         if not 0 < share < STALL:
             break
-    return layer
+    return layer, residual
 
 
 def _stepped(layer: Layer, data: Data, residual: Array) -> Layer:
