@@ -33,8 +33,11 @@ def distil(oracle, queries, steps):
     schedule = torch.optim.lr_scheduler.OneCycleLR(adam, RATE, steps)
     for rows in torch.randint(queries, (steps, BATCH)):
         x = X[rows]
-        split = (y.unflatten(2, (HEADS, RANK)).transpose(1, 2) for y in (q(x[:, -1:]), k(x), v(x)))
-        predicted = o(torch.nn.functional.scaled_dot_product_attention(*split).flatten(1))
+        # Only the last output is needed, so the keys and values are applied once a sequence.
+        K, V = (part.weight.view(HEADS, RANK, d) for part in (k, v))
+        keys = torch.einsum("bhr,hrd->bhd", q(x[:, -1]).view(-1, HEADS, RANK), K)
+        means = (keys @ x.mT / RANK**0.5).softmax(-1) @ x
+        predicted = o(torch.einsum("bhd,hrd->bhr", means, V).flatten(1) + v.bias)
         adam.zero_grad()
         torch.nn.functional.mse_loss(predicted, answers[rows]).backward()
         adam.step()

@@ -29,7 +29,7 @@ from headwise.precision import FLOAT_DIGITS
 from headwise.probing.clipping import MODERATE, within_linear_range
 from headwise.probing.findings import COARSEST, LARGE, Findings
 
-WHOLE = 0.1  # only noise divides the values of a split head, so no fit is this sure of them
+WHOLE = 0.2  # only noise divides the values of a split head, so no fit is this sure of them
 NARROW = "its heads can be confirmed only if there are two outputs for each"
 
 

@@ -5,10 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, relative
+from headwise.checking.sampling import sampler
+from headwise.checking.short_tokens import score_errors
+from headwise.checking.twins import twin_errors
 from headwise.checking.verdict import LENGTHS, NOISE_SLACK, UNKNOWN, Verdict, verdict, widened
 from headwise.least_squares.covariance import SAFETY, Fitted, with_uncertainty
 from headwise.least_squares.descent import converged
-from headwise.least_squares.matrix_free import refined
+from headwise.least_squares.matrix_free import refined, stepped
 from headwise.least_squares.samples import Samples
 from headwise.least_squares.size import FINISHING, queries_for, too_large
 from headwise.models.canonical import has_twins, separation
@@ -44,9 +47,7 @@ def check_by_fit(
     elif fitted:
         fit, uncertainties = fitted.layer, fitted.standard_errors(layer)
     elif too_large(layer.dim, layer.outputs, len(layer.heads) - 1):
-        # This fit has its own error, from other answers, so the distance errs on the safe side.
-        fit = refined(layer.rounded, access, findings, rng)
-        uncertainties = SAFETY * _distances(layer.rounded, fit)
+        fit, uncertainties = _refit_without_covariance(layer.rounded, access, findings, rng)
     else:
         fit, uncertainties = _refit(layer.rounded, samples, rng)
     lengths = [access.domain.length(n) for n in LENGTHS]
@@ -104,6 +105,25 @@ def _refit(
     data = samples.reweighted(layer, samples.at_least(count))
     fit = with_uncertainty(converged(replace(layer, heads=dense), data), data, rng)
     return fit.layer, np.maximum(list(fit.errors.values()), _distances(layer, fit.layer))
+
+
+def _refit_without_covariance(
+    layer: Layer, access: Access, findings: Findings, rng: np.random.Generator
+) -> tuple[Layer, Array]:
+    """The fit has its own error, from other answers, so its distance errs on the safe side.
+
+    But it moves no W that is zero, and barely parts or joins two heads that are alike.
+    """
+    fit, data = refined(layer, access, findings, rng)
+    # On a sharp head every step may overshoot, so that the fit stays put. One more step shows that.
+    further = stepped(fit, data, data.residual(fit))
+    distances = [_distances(layer, near) for near in (fit, further)]
+    errors = np.max([*distances, twin_errors(fit, data)], axis=0)
+    if any(uniform := [not head.strength for head in layer.heads]):
+        sample = sampler(layer)
+        scores = score_errors(layer, access.domain, lambda X: sample(X, access.ask(X)), rng)
+        errors = np.maximum(errors, scores * uniform)
+    return fit, SAFETY * errors
 
 
 def _distances(layer: Layer, near: Layer) -> Array:

@@ -38,7 +38,10 @@ def errors_on_short_tokens(
     # While heads are faint, an error in one's values can hide one in another's scores.
     products = np.array([head.v.norm * head.strength for head in heads])
     hidden = np.max(traded * products) / np.where(products > 0, products, np.inf)
-    return np.asarray(np.max([values, scores, hidden], axis=0))
+    # A uniform head never turns, so it may hold the opposite of the others' errors in their values.
+    sizes = np.array([head.v.norm for head in heads])
+    held = np.max(values * sizes) / np.where(products > 0, np.inf, sizes.clip(min=1e-300))
+    return np.asarray(np.max([values, scores, hidden, held], axis=0))
 
 
 def score_errors(

@@ -19,7 +19,6 @@ QUERIES = 12_000  # if the answers are coarse; fine ones need only fix the param
 ROUNDS, ITERATIONS = 10, 30  # linearisations, and steps of LSQR in each
 STALL = 0.97  # a round that leaves more of the residual than this is the last
 PENALTY = 3  # a head must explain this many times what it would fit of pure noise
-NEEDED = 1.5  # a head without which the residual grows so much cannot be made up for
 
 
 def refinable(layer: Layer) -> bool:
@@ -31,8 +30,8 @@ def refinable(layer: Layer) -> bool:
 
 def refined(
     layer: Layer, access: Access, findings: Findings, rng: np.random.Generator, prune: bool = False
-) -> Layer:
-    """The least-squares fit near `layer` on new answers. Every head becomes dense.
+) -> tuple[Layer, Data]:
+    """The least-squares fit near `layer` on new answers, and those. Every head becomes dense.
 
     With `prune`, heads that fit only the noise of coarse answers are dropped.
     """
@@ -45,19 +44,18 @@ def refined(
     by_chance = d * (d + 1 + layer.outputs) / len(residual)  # the share that any head would fit
     while prune and coarse and len(heads := layer.heads) > 1:
         fewer = (replace(layer, heads=heads[:h] + heads[h + 1 :]) for h in range(len(heads)))
-        trial, left = min((with_best_values(x, data) for x in fewer), key=lambda x: norm(x[1]))
-        if norm(left) < NEEDED * norm(residual):
-            trial, left = _descended(trial, data, rounds)
+        trial = min(fewer, key=lambda x: norm(with_best_values(x, data)[1]))
+        trial, left = _descended(trial, data, rounds)
         if norm(left) ** 2 > (1 + PENALTY * by_chance) * norm(residual) ** 2:
             break
         layer, residual = trial, left
-    return layer
+    return layer, data
 
 
 def _descended(layer: Layer, data: Data, rounds: int) -> tuple[Layer, Array]:
     layer, residual = with_best_values(layer, data)
     for _ in range(rounds):
-        trial, left = with_best_values(_stepped(layer, data, residual), data)
+        trial, left = with_best_values(stepped(layer, data, residual), data)
         if (share := relative(norm(left), norm(residual))) < 1:
             layer, residual = trial, left
         if not 0 < share < STALL:
@@ -65,7 +63,7 @@ def _descended(layer: Layer, data: Data, rounds: int) -> tuple[Layer, Array]:
     return layer, residual
 
 
-def _stepped(layer: Layer, data: Data, residual: Array) -> Layer:
+def stepped(layer: Layer, data: Data, residual: Array) -> Layer:
     """A step in the scores alone. What the values could explain as well is projected out."""
     X, (count, k), d = data.X, data.answers.shape, layer.dim
     u, q = (X[:, :-1] - X[:, -1:]).astype("f4"), last_with_one(X)

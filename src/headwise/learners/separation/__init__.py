@@ -85,7 +85,7 @@ class Separation:
                 raise
         # Each stage passes its errors on to the next, and least squares on everything removes them.
         layer = _layer(g, heads)
-        return wrap(refined(layer, access, findings, rng, prune=True) if finishing else layer)
+        return wrap(refined(layer, access, findings, rng, prune=True)[0] if finishing else layer)
 
 
 def _read_linear(problem: Problem) -> Array:
