@@ -24,20 +24,19 @@ def twin_errors(fit: Layer, data: Data) -> Array:
         gaps = [np.inf if other is head else separation(head, other) for other in heads]
         if min(gaps) < ALIKE:
             pairs.add(frozenset([a, int(np.argmin(gaps))]))
-    for pair in map(sorted, pairs):
-        errors[pair] = np.maximum(errors[pair], _gap_error(fit, data, *pair))
+    for a, b in pairs:
+        both = _gap_error(fit, data, a, b), _gap_error(fit, data, b, a)
+        errors[[a, b]] = np.maximum(errors[[a, b]], max(both))
     return errors
 
 
 def _gap_error(fit: Layer, data: Data, a: int, b: int) -> float:
-    """From a parabola through χ²: the distance to its minimum, and one standard error."""
-    half = (fit.heads[a].scoring() - fit.heads[b].scoring()) / 2
+    """The distance to the least χ² as head a moves towards head b, plus one standard error."""
+    own, other = fit.heads[a].scoring(), fit.heads[b].scoring()
 
     def squares(stretch: float) -> float:
-        heads = list(fit.heads)
-        for h, sign in (a, 1), (b, -1):
-            moved = heads[h].scoring() + sign * stretch * half
-            heads[h] = replace(heads[h], W=Matrix(moved[:, :-1]), bias=moved[:, -1])
+        heads, moved = list(fit.heads), own + stretch * (own - other)
+        heads[a] = replace(heads[a], W=Matrix(moved[:, :-1]), bias=moved[:, -1])
         residual = with_best_values(replace(fit, heads=tuple(heads)), data)[1]
         return float(residual @ residual)
 

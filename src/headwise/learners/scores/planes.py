@@ -116,7 +116,9 @@ class _Fit:
 
         target = gradient(self.residual)
         A, M = (LinearOperator((len(target),) * 2, f) for f in (curvature, conditioner))
-        key, query, angle = parts(cg(A, target, M=M, maxiter=INNER, rtol=1e-9)[0])
+        with np.errstate(all="ignore"):  # on tables of mere noise it can break down, and gives NaN
+            step = cg(A, target, M=M, maxiter=INNER, rtol=1e-9)[0]
+        key, query, angle = parts(step if np.isfinite(step).all() else np.zeros(len(step)))
         return _Fit(Planes(keys + key, queries + query, angles + angle), *self._data)._best_keys()
 
     def _best_keys(self) -> "_Fit":
