@@ -12,7 +12,8 @@ from harness import GPT2, MINILM, Meter, Table
 
 import headwise
 
-LENGTH, SIZE, BATCH, RATE = 4, 0.7, 256, 3e-3  # short, soft sequences suit descent best
+LENGTH, SIZE, BATCH, RATE = 4, 0.7, 256, 6e-3  # short, soft sequences suit descent best
+DECAY = 0.05  # of the weights, in AdamW
 HEADS, RANK = 14, 32  # two of the heads are spare
 QUERIES, STEPS = 21_000, 6_000
 
@@ -29,7 +30,7 @@ def distil(oracle, queries, steps):
     answers = torch.tensor(oracle(X.numpy())).float()
     q, k, v = (torch.nn.Linear(d, HEADS * RANK) for _ in range(3))
     parts = torch.nn.ModuleList([q, k, v, o := torch.nn.Linear(HEADS * RANK, d)])
-    adam = torch.optim.Adam(parts.parameters(), fused=True)
+    adam = torch.optim.AdamW(parts.parameters(), betas=(0.9, 0.99), weight_decay=DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(adam, RATE, steps)
     for rows in torch.randint(queries, (steps, BATCH)):
         x = X[rows]

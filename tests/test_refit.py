@@ -52,3 +52,11 @@ def test_a_split_head_is_joined_again():
     with started("attention", noisy(parts), D, max_norm=D**0.5, rng=0) as run:
         layer, _ = refined(unwrap(split), *probe(run.gateway.access, run.rng), run.rng, prune=True)
     assert len(layer.heads) == 2
+
+
+def test_two_faint_heads_are_not_passed_as_one_uniform_head():
+    parts = plain()
+    parts["W"] *= np.array([1e-3, 0.05])[:, None, None]
+    merged = {"W": np.zeros((1, D, D)), "v": parts["v"].sum(0)[None], "query_bias": None}
+    with pytest.raises(RecoveryError, match="head 0"):
+        verified(parts | merged, parts)

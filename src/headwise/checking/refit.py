@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, norm, relative
+from headwise.arrays import EPSILON, Array, lengths, norm, relative
 from headwise.checking.sampling import sampler
 from headwise.checking.short_tokens import score_errors
 from headwise.checking.twins import twin_errors
@@ -112,17 +112,22 @@ def _refit_without_covariance(
 ) -> tuple[Layer, Array]:
     """The fit has its own error, from other answers, so its distance errs on the safe side.
 
-    But it moves no W that is zero, and barely parts or joins two heads that are alike.
+    But it moves no W that is zero, and barely moves saturated heads or the gap between twins.
     """
     fit, data = refined(layer, access, findings, rng)
     # On a sharp head every step may overshoot, so that the fit stays put. One more step shows that.
     further = stepped(fit, data, data.residual(fit))
     distances = [_distances(layer, near) for near in (fit, further)]
     errors = np.max([*distances, twin_errors(fit, data)], axis=0)
-    if any(uniform := [not head.strength for head in layer.heads]):
+    X = data.X[np.argsort(lengths(data.X).sum(axis=1))[-FRESH:]]  # those that show W best
+    untested = [not x.strength or saturated(x, X).mean() > SATURATED for x in layer.heads]
+    if any(untested):
         sample = sampler(layer)
         scores = score_errors(layer, access.domain, lambda X: sample(X, access.ask(X)), rng)
-        errors = np.maximum(errors, scores * uniform)
+        # Scores that show behind a W of zero may be those of several faint heads, merged.
+        uniform = np.array([not head.strength for head in layer.heads])
+        scores[uniform & (SAFETY * scores > UNKNOWN)] = np.inf
+        errors = np.maximum(errors, np.where(untested, scores, 0))
     return fit, SAFETY * errors
 
 
