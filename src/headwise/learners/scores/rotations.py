@@ -21,6 +21,7 @@ from headwise.models.rotary import Rotary, as_planes, as_rows
 
 RATIO = 4  # between shifts, so that each one's angles are well predicted by the one before
 SURPRISE = 0.3  # a shift that misses its prediction by this share meets a mask, or other angles
+FAINT = 3 * CLEAR  # of the largest singular value that noise gives
 STEPS = 3  # of Gauss–Newton, for each new shift
 
 
@@ -130,7 +131,17 @@ class _Rotation:
             rows, columns = self._corners[1].shape
             corners = {0: self.keys[:rows] @ self.queries[:, :columns], **self._corners}
             found = fitted(found, len(self.R), corners, self._noise)
-        return found.in_order()
+        return _without_flips(found.in_order(), self._noise)
+
+
+def _without_flips(planes: Planes, noise: float) -> Planes:
+    """A direction of mere noise may seem to change its sign at each position, an angle of π."""
+    keys, queries = as_planes(planes.keys), as_planes(planes.queries)
+    sizes = np.linalg.norm(keys, axis=0) * np.linalg.norm(queries, axis=0)
+    faint = sizes < FAINT * noise * (np.sqrt(len(keys)) + np.sqrt(len(queries)))
+    if (kept := ~(faint & np.isclose(planes.angles, np.pi))).any():
+        return Planes(as_rows(keys[:, kept]), as_rows(queries[:, kept]), planes.angles[kept])
+    return planes
 
 
 def _rotary(planes: Planes, distances: Array, to_tokens: Array, to_last: Array) -> Rotary:
