@@ -107,7 +107,7 @@ def find_mixer(
     def mixer(m: int, groups: int) -> Mixer | None:
         which = np.resize(np.arange(len(basis)), (groups, m))
         parts = (_simplex(m) @ carried[which].swapaxes(1, 2)).reshape(groups, -1, k)
-        scales = lengths(parts)[..., None]
+        scales = lengths(parts)[..., None].clip(min=1e-150)
         parts /= scales
         try:
             inverse = np.array([_inverse(gram) for gram in parts @ parts.mT])
