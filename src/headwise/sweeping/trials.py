@@ -10,6 +10,7 @@ import numpy as np
 
 from headwise.errors import RecoveryError
 from headwise.learners.protocol import Learner
+from headwise.models.agreement import PROMISE
 from headwise.models.attention import Attention, unwrap
 from headwise.models.comparison import compare, distance
 from headwise.oracle.calls import Oracle
@@ -21,7 +22,6 @@ from headwise.recovery.tasks import find_attention
 from headwise.sweeping.layers import Family, oracle_of
 from headwise.sweeping.precisions import Precision
 
-PROMISED = 10  # the factor in a result's promises, which docs/guarantees.md states
 PACKAGE = Path(__file__).parents[1]
 
 
@@ -116,8 +116,8 @@ class Trial:
     def _judged(self, result: Recovery, truth: Attention) -> dict[str, Any]:
         found = compare(result.model, truth)
         error = np.inf if found.unmatched else max((x.error for x in found.matched), default=0.0)
-        broken = any(x.error > PROMISED * result.uncertainty[x.a] for x in found.matched)
-        broken |= any(x.effect > PROMISED * result.error for x in found.unmatched)
+        broken = any(x.error > PROMISE * result.uncertainty[x.a] for x in found.matched)
+        broken |= any(x.effect > PROMISE * result.error for x in found.unmatched)
         return {
             "success": result.verified and bool(error <= self.max_error),
             "verified": result.verified,

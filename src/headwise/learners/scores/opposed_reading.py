@@ -19,7 +19,7 @@ from headwise.learners.scores.mixtures import (
     find_mixer,
 )
 from headwise.learners.scores.opposed import Opposed
-from headwise.learners.scores.reading import classes_of
+from headwise.learners.scores.reading import classes_of, constant_key
 from headwise.learners.scores.rotations import read_rotations
 from headwise.learners.scores.tables import BLOCK, read_enough
 from headwise.models.layer import Head, Matrix
@@ -86,8 +86,7 @@ def read_opposed_scores(
 
 
 def _uniform(v: Matrix) -> Head:
-    d = v.shape[0]
-    return Head(Matrix(np.zeros((d, 0)), np.zeros((0, d))), np.zeros(d), v)
+    return constant_key(np.zeros(v.shape[0]), v)
 
 
 def _widest(mixer: Mixer) -> float:
