@@ -6,6 +6,7 @@ The digests depend on the machine's BLAS, so compare two checkouts on one machin
 import hashlib
 
 import numpy as np
+from deployed_kinds import deployed_layer
 from kinds import hard_layer
 
 import headwise
@@ -18,7 +19,10 @@ def digest(recover, oracle, dim, **options):
         seen.update(X.tobytes())
         return oracle(X)
 
-    result = recover(logged, dim, rng=0, progress=False, **options)
+    try:
+        result = recover(logged, dim, rng=0, progress=False, **options)
+    except headwise.RecoveryError as error:
+        return f"{seen.hexdigest()[:12]} raised after {error.queries} queries"
     return f"{seen.hexdigest()[:12]} {result.queries_by_stage} {result.uncertainty.max():.3e}"
 
 
@@ -37,6 +41,11 @@ def runs():
         yield kind, recover, hard_layer(kind, 3, 2, "float64", rng)[0], 3, {}
     yield "transformer", headwise.recover_transformer, headwise.Transformer(small.W, B, w), 3, {}
     yield "labels", headwise.recover_from_labels, lambda X: small(X) > 0, 3, {}
+    yield "short tokens", recover, wide, 48, {"max_norm": 7}
+    for _ in range(8):
+        name, oracle, truth = deployed_layer("float32", rng)
+        entry = headwise.recover_from_block if name.startswith("block") else recover
+        yield name, entry, oracle, truth.dim, {"check_length": 64}
 
 
 if __name__ == "__main__":
