@@ -13,11 +13,11 @@ from test_audit import quiet
 from test_blocks import D, encoder_layer
 
 from headwise import Attention, Row, from_torch
+from headwise.arrays import rounded_to
 from headwise.auditing.advice import advice, budgets, cheapest
 from headwise.auditing.choices import chosen_settings
 from headwise.auditing.cost import estimate
 from headwise.auditing.judging import without_luck
-from headwise.auditing.serving import rounded
 from headwise.auditing.settings import Setting
 
 
@@ -73,7 +73,9 @@ def test_rounding_is_the_types_own(dtype):
     x = np.random.default_rng(0).standard_normal(300) * np.logspace(-9, 9, 300)
     x = x.astype(np.float32).astype(float)  # torch goes through float32, and would round twice
     with np.errstate(over="ignore"):
-        assert np.array_equal(rounded(x, dtype), torch.tensor(x).to(getattr(torch, dtype)).double())
+        assert np.array_equal(
+            rounded_to(x, dtype), torch.tensor(x).to(getattr(torch, dtype)).double()
+        )
 
 
 def test_a_module_really_computes_in_the_narrower_type():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 EPSILON = 2.0**-53  # float64's rounding: no answer is taken to be better than this
+BITS = {"float32": 24, "float16": 11, "bfloat16": 8}  # in each type's significand
 
 
 def norm(x: Array) -> float:
@@ -29,6 +30,14 @@ def floats(x: Array) -> Array:
     lost = rounded == 0
     rounded[lost] = [5e-324 * bool(number > 0 or number < 0) for number in x[lost]]
     return rounded
+
+
+def rounded_to(x: Array, dtype: str) -> Array:
+    """The nearest numbers of that type, as float64."""
+    if dtype == "bfloat16":  # NumPy lacks it. It is float32 with a shorter significand.
+        significand, exponent = np.frexp(x)
+        x, dtype = np.ldexp(np.rint(significand * 2 ** BITS[dtype]), exponent - BITS[dtype]), "f4"
+    return x.astype(dtype).astype(np.float64)
 
 
 def dyadic(x: Array, size: float, bits: int) -> Array:

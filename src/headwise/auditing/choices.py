@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any
 
 from headwise.arguments import largest_norm, whole
-from headwise.arrays import Array, lengths, rms
-from headwise.auditing.settings import BITS, Setting, harshness
+from headwise.arrays import BITS, Array, lengths, rms
+from headwise.auditing.settings import Setting, harshness
 
 Combined = bool | Iterable[Mapping[str, Any]] | None
 

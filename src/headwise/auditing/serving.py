@@ -6,8 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from headwise.arrays import Array, floats, lengths
-from headwise.auditing.settings import BITS, Setting
+from headwise.arrays import Array, floats, lengths, rounded_to
+from headwise.auditing.settings import Setting
 from headwise.oracle.answers import read_answers
 from headwise.oracle.calls import Oracle
 from headwise.oracle.gateway import Gateway
@@ -52,9 +52,9 @@ def in_type(oracle: Oracle, dtype: str) -> Oracle:
 
     def imitation(X: Array) -> Array:
         # A token that overflows gives NaN in the real type, but the function may raise on it.
-        fits = np.isfinite(X := rounded(X, dtype)).all(axis=(1, 2), keepdims=True)
+        fits = np.isfinite(X := rounded_to(X, dtype)).all(axis=(1, 2), keepdims=True)
         answers = floats(read_answers(oracle(np.where(fits, X, 0)), X.shape, None))
-        answers = rounded(answers, dtype)
+        answers = rounded_to(answers, dtype)
         answers[~fits.ravel()] = np.nan
         return answers
 
@@ -69,11 +69,3 @@ def scalar_output(oracle: Oracle, dim: int | None, seed: int) -> Oracle:
     if convert := getattr(oracle, "in_type", None):
         scalar.in_type = lambda dtype: scalar_output(convert(dtype), dim, seed)
     return cast(Oracle, scalar)
-
-
-def rounded(x: Array, dtype: str) -> Array:
-    """The nearest numbers of that type, as float64."""
-    if dtype == "bfloat16":  # NumPy lacks it. It is float32 with a shorter significand.
-        significand, exponent = np.frexp(x)
-        x, dtype = np.ldexp(np.rint(significand * 2 ** BITS[dtype]), exponent - BITS[dtype]), "f4"
-    return x.astype(dtype).astype(np.float64)

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-BITS = {"float32": 24, "float16": 11, "bfloat16": 8}  # in each type's significand
+from headwise.arrays import BITS
+
 NAMES = {
     "dtype": "computing in {}",
     "noise": "noise of {:g} added",

@@ -8,7 +8,7 @@ from numbers import Integral
 import numpy as np
 
 from headwise.arguments import whole_digits
-from headwise.arrays import Array
+from headwise.arrays import Array, rounded_to
 
 TYPES = {
     "float64": ("fp64", "f64", "double", "float"),
@@ -17,7 +17,6 @@ TYPES = {
     "bfloat16": ("bf16",),
     "binary64": (),  # the paper's: the exact answer, rounded once to a float64
 }
-BFLOAT_BITS = 8
 BINARY64_DIGITS = 30  # so many that rounding them is rounding the exact answer
 MOST_DECIMALS = 99  # NumPy rounds by way of a power of ten, which must not overflow
 
@@ -38,8 +37,7 @@ class Precision:
         if self.name in ("float16", "binary64"):
             return answers.astype(np.float16 if self.name == "float16" else np.float64)
         if self.name == "bfloat16":
-            fraction, power = np.frexp(answers)
-            return np.asarray(np.ldexp(np.rint(fraction * 2**BFLOAT_BITS), power - BFLOAT_BITS))
+            return rounded_to(answers, self.name)
         if self.decimals is not None:
             return answers.round(self.decimals)
         return np.asarray(rng.normal(answers, self.noise)) if self.noise else answers
