@@ -179,5 +179,4 @@ def _cause(error: Exception) -> str:
     """What the error says of the layer, without its lines on our own methods."""
     ours = (HINT, NO_SIGN, "No model passed", "No method", *(f"{name_of(x)}:" for x in DEFAULTS))
     text = " ".join(x for x in str(error).splitlines() if not x.startswith(ours))
-    text = text.partition(" With max_length=")[0]  # an audit has no such keyword
-    return text.replace("stays soft", "stays spread out").replace("soft-capping", "capping")
+    return text.partition(" With max_length=")[0]  # an audit has no such keyword

@@ -149,7 +149,7 @@ def bounded_scores(subject: Subject) -> str | None:
     if hardens or uniform or by_length:
         return None
     curve = np.quantile(contrasts.bends(access, X, STEP * first * Y), 1 / 4)
-    seen = "Attention stays soft however large the tokens are"
+    seen = "Attention stays spread out however large the tokens are"
     if curve > APART * noise:
         return f"{seen}, and depends smoothly on their directions. QK-norm is the likely cause."
     if STEP**2 * rms(soft) < APART * noise:
