@@ -49,7 +49,7 @@ def check_with_norm(
             )
     elif spike:
         layer = replace(layer, skip=np.zeros(layer.skip.shape))
-        access = _completed(spiked(access, spike), layer, spike)
+        access = _attention_in_block(spiked(access, spike), layer, spike)
         view = norm_undone(access, own, largest=spike).within(SpikeDomain.of(access.domain, own))
         verdict = check_by_steps(replace(layer, norm=None), view, findings, tol, rng)
     else:
@@ -118,7 +118,7 @@ def _rescaled(access: Access, after: Norm, inner: Layer) -> Access:
     return without_gain(access, after).through(answers)
 
 
-def _completed(access: Access, layer: Layer, spike: float) -> Access:
+def _attention_in_block(access: Access, layer: Layer, spike: float) -> Access:
     """The block's attention. The lost outputs and the answer to the spike alone are the model's."""
 
     def answers(ask: Ask, X: Array) -> Array:

@@ -24,23 +24,29 @@ def twin_errors(fit: Layer, data: Data) -> Array:
         gaps = [np.inf if other is head else separation(head, other) for other in heads]
         if min(gaps) < ALIKE:
             pairs.add(frozenset([a, int(np.argmin(gaps))]))
+    now = _squares(fit, data) if pairs else 0.0
     for a, b in pairs:
-        both = _gap_error(fit, data, a, b), _gap_error(fit, data, b, a)
+        both = _gap_error(fit, data, now, a, b), _gap_error(fit, data, now, b, a)
         errors[[a, b]] = np.maximum(errors[[a, b]], max(both))
     return errors
 
 
-def _gap_error(fit: Layer, data: Data, a: int, b: int) -> float:
+def _squares(fit: Layer, data: Data) -> float:
+    """The χ² of these scores, with the values that suit them best."""
+    residual = with_best_values(fit, data)[1]
+    return float(residual @ residual)
+
+
+def _gap_error(fit: Layer, data: Data, now: float, a: int, b: int) -> float:
     """The distance to the least χ² as head a moves towards head b, plus one standard error."""
     own, other = fit.heads[a].scoring(), fit.heads[b].scoring()
 
     def squares(stretch: float) -> float:
         heads, moved = list(fit.heads), own + stretch * (own - other)
         heads[a] = replace(heads[a], W=Matrix(moved[:, :-1]), bias=moved[:, -1])
-        residual = with_best_values(replace(fit, heads=tuple(heads)), data)[1]
-        return float(residual @ residual)
+        return _squares(replace(fit, heads=tuple(heads)), data)
 
-    narrower, now, wider = map(squares, (-STRETCH, 0, STRETCH))
+    narrower, wider = squares(-STRETCH), squares(STRETCH)
     if (bend := narrower - 2 * now + wider) <= 0:
         return np.inf
     variance = now / data.answers.size

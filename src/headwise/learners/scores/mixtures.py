@@ -88,13 +88,13 @@ def find_mixer(
     basis: Array,
     dual: Array,
     most: int = SIZES[0],
-    louder: float = 1,
+    noise_factor: float = 1,
     least: float = 0,
 ) -> Mixer | None:
     """A mixer whose tokens these value maps keep apart, if there is one.
 
     It has the most tokens that meet the goal, or else the fewest that read W within the budget.
-    The noise is `louder` times what the steps alone would cause. Fewer tokens than `least`
+    The noise is `noise_factor` times what the steps alone would cause. Fewer tokens than `least`
     cost too many queries, and are the last resort.
     """
     k, rank = g.linear.shape[1], min(v.width for v in values)
@@ -102,7 +102,7 @@ def find_mixer(
     sizes = [m for m in SIZES if m <= longest and (2 * m * len(values) <= k or m == 1)]
     carried = np.stack([v.after(basis) for v in values], axis=1)
     # The noise in each output, for steps of length one.
-    level = louder * g.findings.precision * norm(carried) / np.sqrt(len(basis) * k)
+    level = noise_factor * g.findings.precision * norm(carried) / np.sqrt(len(basis) * k)
 
     def mixer(m: int, groups: int) -> Mixer | None:
         which = np.resize(np.arange(len(basis)), (groups, m))

@@ -30,6 +30,16 @@ class Reading(NamedTuple):
     even: Array  # the score of a·q, less the log of the summed weights of q and its copies
 
 
+class _Start(NamedTuple):
+    """Where the steps start from, for each of some last tokens."""
+
+    last: Array
+    centres: Array
+    copies: int
+    answers: Array  # to steps of zero
+    own: list[Array]  # the heads' values of q, if the centres are not q itself
+
+
 @dataclass(frozen=True)
 class Opposed:
     """Reads the scores of some heads, with steps of the length `size`."""
@@ -41,7 +51,7 @@ class Opposed:
     def read(self, groups: int, last: Array, copies: int = 0) -> Reading:
         """For the first groups of rows. `copies` of q move them that many places further back."""
         parts = [
-            self._some(groups, last[at : at + AT_ONCE], copies)
+            self._table(groups, last[at : at + AT_ONCE], copies)
             for at in range(0, len(last), AT_ONCE)
         ]
         return Reading(*np.concatenate(parts, axis=3))
@@ -56,38 +66,51 @@ class Opposed:
         share = (np.sqrt(along**2 + square * spare) - along) / square
         return np.asarray(np.minimum(share, 1)[:, None] * last)
 
-    def _some(self, groups: int, last: Array, copies: int, halvings: int = HALVINGS) -> Array:
+    def _table(self, groups: int, last: Array, copies: int, halvings: int = HALVINGS) -> Array:
         """Where a·q scores far from q, one starves the other. Shorter steps let a be nearer one."""
-        g, rows, centres = self.mixer.g, self.mixer.rows, self.centres(last)
-        if np.array_equal(centres, last):
-            start, own, halvings = g.alone(last), [], 0
-        else:  # the values of a·q − q are mostly in this answer, so their errors cancel
-            start = self._ask(rows[:1], np.zeros((len(last), 1, 1)), centres, last, copies)[0]
-            own = [np.stack([v.after(last) for v in self.mixer.values], axis=1)]
-        found = np.empty((groups, 2, len(last), len(self.heads), rows.shape[1]))
+        start = self._start(last, copies)
+        # Rotations are read from the even part too, which needs the centres as they are.
+        may_halve = halvings and start.own and not self.mixer.g.findings.rotary
+        found = np.empty((groups, 2, len(last), len(self.heads), self.mixer.rows.shape[1]))
         sizes, starved = np.full(len(last), self.size), np.zeros(len(last), bool)
         for group in range(groups):
-            hard = np.flatnonzero(~starved)
-            for _ in range(SHORTENINGS):
-                if not len(hard):
-                    break
-                size = sizes[hard, None, None]
-                answers = self._ask(SIGNS * rows[group], size, centres[hard], last[hard], copies)
-                unknown = [g.hidden(last[hard], answers), *(x[hard] for x in own)]
-                odd, even = self._scores(
-                    self._weights(group, answers - start[hard], unknown) / size
-                )
-                found[group][:, hard] = odd / size, even
-                excess = np.sqrt(np.mean(odd**2, axis=2)).max(axis=1) / WIDEST
-                sizes[hard], hard = self._resized(sizes[hard], excess), hard[excess > 2]
-            # Rotations are read from the even part too, which needs the centres as they are.
-            if not group and halvings and not g.findings.rotary:
+            self._read_group(group, start, np.flatnonzero(~starved), sizes, found[group])
+            if may_halve and not group:
                 starved = np.abs(found[0, 1].mean(axis=2)).max(axis=1) > STARVING
         table = found.transpose(1, 3, 0, 4, 2).reshape(2, len(self.heads), -1, len(last))
         if starved.any():
             shorter = replace(self, size=self.size / 2)
-            table[..., starved] = shorter._some(groups, last[starved], copies, halvings - 1)
+            table[..., starved] = shorter._table(groups, last[starved], copies, halvings - 1)
         return table
+
+    def _start(self, last: Array, copies: int) -> _Start:
+        if np.array_equal(centres := self.centres(last), last):
+            return _Start(last, centres, copies, self.mixer.g.alone(last), [])
+        # The values of a·q − q are mostly in this answer, so their errors cancel.
+        no_step = np.zeros((len(last), 1, 1))
+        answers = self._ask(self.mixer.rows[:1], no_step, centres, last, copies)[0]
+        own = np.stack([v.after(last) for v in self.mixer.values], axis=1)
+        return _Start(last, centres, copies, answers, [own])
+
+    def _read_group(
+        self, group: int, start: _Start, unread: Array, sizes: Array, found: Array
+    ) -> None:
+        """Fill `found` at the last tokens `unread`, and adapt the `sizes` of their steps.
+
+        Steps whose scores are far too wide are asked again, shorter.
+        """
+        steps = SIGNS * self.mixer.rows[group]
+        for _ in range(SHORTENINGS):
+            if not len(unread):
+                return
+            size, last = sizes[unread, None, None], start.last[unread]
+            answers = self._ask(steps, size, start.centres[unread], last, start.copies)
+            unknown = [self.mixer.g.hidden(last, answers), *(x[unread] for x in start.own)]
+            added = answers - start.answers[unread]
+            odd, even = self._scores(self._weights(group, added, unknown) / size)
+            found[:, unread] = odd / size, even
+            excess = np.sqrt(np.mean(odd**2, axis=2)).max(axis=1) / WIDEST
+            sizes[unread], unread = self._resized(sizes[unread], excess), unread[excess > 2]
 
     def _scores(self, weights: Array) -> tuple[Array, Array]:
         """The odd and the even part, from the weights that the steps forth and back were given."""

@@ -50,8 +50,9 @@ def read_opposed_scores(
     most = max(1, g.access.domain.length(2 * len(basis)) // 2) if g.findings.rotary else len(basis)
     last = np.vstack([-last[:NEGATED], last])
 
-    def mixer_for(louder: float, least: float) -> Mixer:
-        if not (mixer := find_mixer(g, values, basis, basis.T, min(most, SIZES[0]), louder, least)):
+    def mixer_for(noise_factor: float, least: float) -> Mixer:
+        mixer = find_mixer(g, values, basis, basis.T, min(most, SIZES[0]), noise_factor, least)
+        if not mixer:
             raise LateSetback(OVERLAP)
         return mixer
 
@@ -61,11 +62,11 @@ def read_opposed_scores(
     strong = pilot.signal >= pilot.signal.max() / RANGE
     gained = max(1, min(SPREAD / (pilot.signal.max() or 1), _widest(mixer)) / reader.size)
     ratio = np.max(pilot.noise[strong] / pilot.signal[strong].clip(min=1e-300)) / gained
-    louder = float(np.clip(ratio / mixer.noise, 1, 1e3))
+    noise_factor = float(np.clip(ratio / mixer.noise, 1, 1e3))
     strengths = np.maximum(pilot.signal, max(SPREAD / _widest(mixer), 1e-100))
     # Errors in the values leak the other heads' scores into those of a uniform head.
     strengths[pilot.signal < min(10 * pilot.noise.max(), LEAK * pilot.signal.max())] = 0
-    classes = classes_of(louder * mixer.noise, g.findings, strengths, NARROWEST)
+    classes = classes_of(noise_factor * mixer.noise, g.findings, strengths, NARROWEST)
 
     def reader_for(chosen: Array) -> Opposed:
         return _sized(mixer, chosen, SPREAD / max(pilot.signal[chosen].max(), 1e-100), soft)
@@ -78,7 +79,7 @@ def read_opposed_scores(
 
     left = (EACH * d - g.access.ledger.by_stage["learn"]) // 2
     readings = (budget(d) if is_coarse(g.findings) else max(FEWEST, left)) // len(classes)
-    mixer, heads = mixer_for(louder, fewest_tokens(values, readings)), dict[int, Head]()
+    mixer, heads = mixer_for(noise_factor, fewest_tokens(values, readings)), dict[int, Head]()
     for chosen in classes:
         found = _read_class(reader_for(chosen), last, readings, problem)
         heads |= dict(zip(chosen, found, strict=True))

@@ -29,7 +29,7 @@ def read_mixed_scores(mixer: Mixer, heads: list[Head], on_rank: OnRank) -> None:
     strengths = np.array([head.strength for head in heads])
     for chosen in (classes := classes_of(mixer.noise, mixer.g.findings, strengths)):
         queries = budget(len(mixer.dual)) // len(classes)
-        found = _class(mixer, chosen, strengths[chosen].max(), queries, on_rank)
+        found = _read_class(mixer, chosen, strengths[chosen].max(), queries, on_rank)
         for h, head in zip(chosen, found, strict=True):
             heads[h] = head
 
@@ -51,7 +51,7 @@ def classes_of(
     return min(map(within, np.geomspace(1, widest, 30)), key=len)
 
 
-def _class(
+def _read_class(
     mixer: Mixer, chosen: Array, strength: float, queries: int, on_rank: OnRank
 ) -> list[Head]:
     (d, k), values = mixer.g.linear.shape, [mixer.values[h] for h in chosen]
@@ -69,9 +69,8 @@ def _class(
         mixer, (size, step) = cleared, _scales(cleared, chosen, strength, aim)
 
     Ws, biases = zip(*_read(mixer, chosen, size, step, queries, on_rank), strict=True)
-    if step > FAINT * np.sqrt(d) and any(
-        W.width for W in Ws
-    ):  # a bias of W's size was all but lost, so it is read alone
+    # Beside so long a last token, a bias of W's size was all but lost, so it is read alone.
+    if step > FAINT * np.sqrt(d) and any(W.width for W in Ws):
         size_alone = fitting(mixer, chosen, min(size * step / np.sqrt(d), longest))[0]
         biases = tuple(read_biases(mixer, chosen, size_alone))
     heads = list(map(Head, Ws, biases, values))
@@ -132,8 +131,8 @@ def _read(
         _unscale(x if seen else zero, mixer, size, steps)
         for x, seen in zip(found, table.seen, strict=True)
     ]
-    false = table.leak * table.seen[:, None] @ mixer.dual.T / size
-    return [(W, bias - error) for (W, bias), error in zip(read, false, strict=True)]
+    leaked = table.leak * table.seen[:, None] @ mixer.dual.T / size
+    return [(W, bias - error) for (W, bias), error in zip(read, leaked, strict=True)]
 
 
 class _Table:

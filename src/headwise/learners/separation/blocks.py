@@ -48,11 +48,11 @@ def learn_block(problem: Problem, basis: Array) -> Layer:
     before, fit = find_eps(guessed, soft, rough)
     g, heads = inside(before), []
     if values := values_at(site(g, last[0], centre), soft, fit):
-        heads = read_opposed_scores(g, _completed(g, values, last), last, soft, problem)
+        heads = read_opposed_scores(g, _with_hidden_outputs(g, values, last), last, soft, problem)
     return Layer(tuple(heads), np.eye(d), np.zeros(d), norm=before)
 
 
-def _completed(g: InBlock, values: list[Matrix], last: Array) -> list[Matrix]:
+def _with_hidden_outputs(g: InBlock, values: list[Matrix], last: Array) -> list[Matrix]:
     """The values with the outputs that the first spike hid, which another spike shows.
 
     The outputs that neither hides give each head's weight, and then the rest is linear.

@@ -7,7 +7,7 @@ from headwise.learners.separation.slices import SliceFit
 from headwise.probing.findings import COARSEST
 
 CANDIDATES = 12  # random keys tried for each head that is added
-KIN = (-1, 0.5, 2)  # multiples of a known key, which may stand in for such a head
+MULTIPLES = (-1, 0.5, 2)  # of each known key are tried too, since keys may be parallel
 PENALTY = 2.5  # a head must explain this many times what its parameters would fit of pure noise
 AT_NOISE = 30  # the largest misfit that the probe's rough figure for the noise allows
 ROUGH, FINE = (12, 0.97), (40, 0.999)  # steps of descent, and the share of misfit that ends it
@@ -80,5 +80,5 @@ def _with_one_more(fit: SliceFit, soft: float, rng: np.random.Generator) -> Slic
     near = keys + 0.3 * lengths(keys)[:, None] * rng.standard_normal(keys.shape) / np.sqrt(
         keys.shape[1]
     )
-    candidates = np.vstack([drawn, near, *(factor * keys for factor in KIN)])
+    candidates = np.vstack([drawn, near, *(factor * keys for factor in MULTIPLES)])
     return SliceFit(fit.data, np.vstack([keys, candidates[fit.gains(candidates).argmax()]]))

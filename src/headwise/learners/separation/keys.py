@@ -37,12 +37,13 @@ def find_keys(g: Differences, soft: float, first: SliceFit | None = None) -> Key
     for _ in range(ROUNDS):
         require_explained(fit)
         if not (count := len(fit.keys)):
-            fit = _signed(fit)
+            fit = _with_signs(fit)
             break
         # The carrier is a poor one at first, but good enough to show where the keys lie.
         along = _slice_along(g, _read_keys(g, fit, soft), soft).descended(40, 0.99)
         require_explained(along, MISSED)
-        if len((fit := _signed(search(along, min(most, count + MORE), soft, g.rng))).keys) <= count:
+        fit = _with_signs(search(along, min(most, count + MORE), soft, g.rng))
+        if len(fit.keys) <= count:
             break
     require_explained(fit)
     if not len(fit.keys):
@@ -53,7 +54,8 @@ def find_keys(g: Differences, soft: float, first: SliceFit | None = None) -> Key
     return Keys(keys * seen[:, None], np.where(seen, shifts, -np.log(COPIES) * g.shifted))
 
 
-def _signed(fit: SliceFit) -> SliceFit:
+def _with_signs(fit: SliceFit) -> SliceFit:
+    """The fit with its keys' signs settled, and with a uniform head only if it needs one."""
     if not fit.data.linear:
         return fit
     signed = fit.with_signs()

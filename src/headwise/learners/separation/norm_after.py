@@ -63,7 +63,7 @@ def learn_under_norm(problem: Problem, basis: Array) -> Layer:
     values, unseen, error = list[Matrix](), np.empty((0, d)), 1.0
     for _ in range(SITES):
         share = _share(g, error)
-        found, q, soft = _site(g, share, values, unseen)
+        found, q, soft = _soft_site(g, share, values, unseen)
         values, error = values_at(found, soft), ROUGH * found.findings.precision
         unseen = unit(g.alone(q))[None]
         if not values or share == SHARE:
@@ -82,7 +82,7 @@ def _share(g: UnderNorm, error: float) -> float:
     return float(min(2 * np.sqrt(g.findings.precision * np.sqrt(len(g.q)) / error) / REACH, SHARE))
 
 
-def _site(
+def _soft_site(
     g: UnderNorm, share: float, values: list[Matrix], unseen: Array
 ) -> tuple[Differences, Array, float]:
     """A site where a soft step adds this share of the answer; its last token; and that step.
@@ -92,10 +92,10 @@ def _site(
     d = len(g.q)
     q, soft = np.sqrt(d) * unit(g.rng.standard_normal(d)), np.sqrt(d) / REACH
     for _ in range(ROUNDS):
-        soft = soft_length(_around(g, q, min(soft, norm(q) / REACH), values, unseen))
-        found = _around(g, q, soft, values, unseen)
+        soft = soft_length(_site_standing_for(g, q, min(soft, norm(q) / REACH), values, unseen))
+        found = _site_standing_for(g, q, soft, values, unseen)
         probes = soft * unit(g.rng.standard_normal((4, d)))
-        size = rms(_around(g, q, soft, values, unseen)(probes / 100)) * 100
+        size = rms(_site_standing_for(g, q, soft, values, unseen)(probes / 100)) * 100
         if not size or 0.5 < (excess := size / norm(g.alone(q)) / share) < 2:
             break
         q, soft = q * np.sqrt(excess), soft / np.sqrt(excess)
@@ -105,7 +105,7 @@ def _site(
     return replace(found, findings=findings), q, soft
 
 
-def _around(
+def _site_standing_for(
     g: UnderNorm, q: Array, soft: float, values: list[Matrix], unseen: Array
 ) -> Differences:
     """A site whose centre stands for q. The centre is short, so that averaging barely moves x."""
