@@ -18,6 +18,7 @@ from headwise import (
     recover,
     verify,
 )
+from headwise.learners.separation import keys
 
 D = 24
 
@@ -175,6 +176,24 @@ def test_a_resumed_run_gives_the_same_model(tmp_path):
 def test_minilm_from_tokens_of_ordinary_length():
     layer, truth = from_pretrained(MINILM, 3), read_weights(MINILM, 3)
     assert recovered(layer, truth, 1e-3, max_norm=384**0.5).queries <= 15_000
+
+
+def test_a_wild_first_reading_of_a_key_costs_no_second_attempt(monkeypatch):
+    parts, read, errors = low_rank(3, 8, 0, 384), keys._read_keys, []
+
+    def spoiled(g, fit, soft):
+        found = read(g, fit, soft)
+        if not errors:
+            found.vectors[0] += np.linalg.norm(found.vectors[0]) * g.basis[200]
+        true = parts["W"] @ g.q + parts["query_bias"]
+        gaps = np.linalg.norm(true[:, None] - found.vectors, axis=2).min(axis=1)
+        errors.append(np.max(gaps / np.linalg.norm(true, axis=1)))
+        return found
+
+    monkeypatch.setattr(keys, "_read_keys", spoiled)
+    recovered(oracle(parts), Attention(**parts), 1e-6, max_norm=400)
+    assert len(errors) == 2
+    assert errors[1] < 1e-6 < errors[0]
 
 
 def trade(parts, size, rng):

@@ -1,5 +1,7 @@
 """Each head's key at q: on a random slice, then along every direction, then on the keys' span."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.special import logit
 
@@ -48,7 +50,8 @@ def find_keys(g: Differences, soft: float, first: SliceFit | None = None) -> Key
     require_explained(fit)
     if not len(fit.keys):
         return Keys(np.empty((0, d)), np.empty(0))
-    keys, shifts = _read_keys(g, fit, soft)
+    # A wild first reading leaves its whole error along one step, which would now saturate a head.
+    keys, shifts = _read_keys(replace(g, basis=g.basis.T), fit, soft)
     lost = min(AT_NOISE * 3 * g.findings.precision, UNIFORM) * np.sqrt(d) / min(soft, radius)
     seen = lengths(keys) > lost
     return Keys(keys * seen[:, None], np.where(seen, shifts, -np.log(COPIES) * g.shifted))
