@@ -6,6 +6,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+from reference import assert_promises
 from torch import nn
 
 from headwise import Attention, BudgetExceeded, Norm, RecoveryError, recover, verify
@@ -130,6 +131,16 @@ def test_a_norm_after(kind, dtype, tol, negative):
     assert_same_function(model, module, tol)
     if kind == "layer":
         np.testing.assert_allclose(model.norm.bias, module.norm.bias.detach(), atol=tol)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_uniform_head_under_a_norm_after(kind):
+    module = Sublayer(kind, "after")
+    module.attention.in_proj_weight.data[:12] = module.attention.in_proj_bias.data[:12] = 0
+    result = recover(oracle_of(module), 24, **QUICK)
+    assert sorted(W.any() for W in result.model.W) == [False, True]
+    assert_promises(result, module.truth())
+    assert_same_function(result.model, module, 1e-2)
 
 
 def test_a_norm_after_within_a_limit_is_refused():

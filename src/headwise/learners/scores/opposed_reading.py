@@ -37,12 +37,17 @@ FEWEST_ROWS = 64  # since rotations are found from rows to spare
 
 
 def read_opposed_scores(
-    g: Differences, values: list[Matrix], last: Array, soft: float, problem: Problem
+    g: Differences,
+    values: list[Matrix],
+    last: Array,
+    soft: float,
+    problem: Problem,
+    leak: float = 0,
 ) -> list[Head]:
     """The heads that have these values.
 
     The rows of `last` span the last tokens, at which a random step of length `soft` scores about
-    one.
+    one. `leak` is the values' relative error, if that is known to be larger than rounding.
     """
     d = last.shape[1]
     more = max(0, min(FEWEST_ROWS, 3 * d) // d - 1, int(2 * max(v.width for v in values) > d))
@@ -65,7 +70,7 @@ def read_opposed_scores(
     noise_factor = float(np.clip(ratio / mixer.noise, 1, 1e3))
     strengths = np.maximum(pilot.signal, max(SPREAD / _widest(mixer), 1e-100))
     # Errors in the values leak the other heads' scores into those of a uniform head.
-    strengths[pilot.signal < min(10 * pilot.noise.max(), LEAK * pilot.signal.max())] = 0
+    strengths[pilot.signal < min(10 * pilot.noise.max(), max(leak, LEAK) * pilot.signal.max())] = 0
     classes = classes_of(noise_factor * mixer.noise, g.findings, strengths, NARROWEST)
 
     def reader_for(chosen: Array) -> Opposed:

@@ -26,6 +26,7 @@ from headwise.probing import measure
 SHARE = 0.05  # of the answer: the most that a soft step should add
 SITES = 3  # each one's values give the scale at the next
 ROUGH = 10  # the error in the values, over the noise that they were read with
+UNKNOWN = 1.0  # that error, before any values are read
 REACH = 8  # the longest step, in soft ones
 ROUNDS = 6  # of lengthening the last token
 
@@ -60,7 +61,7 @@ def learn_under_norm(problem: Problem, basis: Array) -> Layer:
         )
     access = without_gain(problem.access, after)
     g = UnderNorm(access, findings, linear, np.zeros(d), basis, problem.rng)
-    values, unseen, error = list[Matrix](), np.empty((0, d)), 1.0
+    values, unseen, error = list[Matrix](), np.empty((0, d)), UNKNOWN
     for _ in range(SITES):
         share = _share(g, error)
         found, q, soft = _soft_site(g, share, values, unseen)
@@ -69,7 +70,8 @@ def learn_under_norm(problem: Problem, basis: Array) -> Layer:
         if not values or share == SHARE:
             break
     length = np.sqrt(soft * norm(q))  # at which the steps are about as long as the last token
-    heads = read_opposed_scores(g, values, length * basis.T, length, problem) if values else []
+    last = length * basis.T
+    heads = read_opposed_scores(g, values, last, length, problem, ROUGH * error) if values else []
     skip = linear - sum(head.v.dense() for head in heads)
     return with_norm(Layer(tuple(heads), skip, findings.offset), after)
 
@@ -79,7 +81,10 @@ def _share(g: UnderNorm, error: float) -> float:
 
     The scale is then off by error · share / √d, and on long steps that must stay below rounding.
     """
-    return float(min(2 * np.sqrt(g.findings.precision * np.sqrt(len(g.q)) / error) / REACH, SHARE))
+    root = np.sqrt(len(g.q))
+    # A narrow layer's first site needs less, or that error is fitted as extra heads.
+    factor = min(root / 8, 2) if error == UNKNOWN else 2
+    return float(min(factor * np.sqrt(g.findings.precision * root / error) / REACH, SHARE))
 
 
 def _soft_site(
