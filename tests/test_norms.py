@@ -143,6 +143,15 @@ def test_a_uniform_head_under_a_norm_after(kind):
     assert_same_function(result.model, module, 1e-2)
 
 
+def test_a_narrow_layer_under_a_norm_after_seldom_needs_a_second_attempt():
+    layers = [
+        randomised(Sublayer(kind, "after", d=32, heads=4), seed)
+        for kind in KINDS
+        for seed in range(3)
+    ]
+    assert np.median([recover(oracle_of(x), 32, **QUICK).queries for x in layers]) < 12_000
+
+
 def test_a_norm_after_within_a_limit_is_refused():
     with pytest.raises(RecoveryError, match="max_norm"):
         recover(oracle_of(Sublayer(where="after")), 24, max_norm=10, **QUICK)

@@ -82,7 +82,7 @@ class Domain:
         if self.norm < np.inf and (longest := lengths(X).max()) > self.norm:
             return f"it needs a token of norm {longest:.3g}, and max_norm={self.norm:g}"
         if self.entry < np.inf and np.abs(X).max() > self.entry:
-            return f"the oracle clips entries at about {self.entry:.1e}, and it needs larger ones"
+            return f"it needs entries above {self.entry:.1e}, where the oracle clips its inputs"
         return None
 
     def _excess(self, X: Array) -> Array:

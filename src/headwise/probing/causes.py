@@ -156,7 +156,7 @@ def bounded_scores(subject: Subject) -> str | None:
         return f"{seen}. Whether capping or normalising bounds the scores is unknown."
     return (
         f"{seen}, and its weights then take only a few values. A cap on the scores is the likely "
-        "cause: soft-capping with tanh, or clipped queries and keys."
+        "cause, from a tanh or from clipped queries and keys."
     )
 
 

@@ -43,7 +43,7 @@ class Separation:
     def rules_out(self, outline: Outline) -> str | None:
         heads = outline.heads or 1
         if heads > min(MAX_HEADS, outline.dim - FREE):
-            return f"it takes at most {MAX_HEADS} heads, and {FREE} fewer than the dimension"
+            return f"it takes at most {MAX_HEADS} heads, and needs dim >= heads + {FREE}"
         if outline.outputs is not None and outline.outputs < max(heads, 2):
             return "it needs vector outputs, with at least one for each head"
         return None

@@ -26,7 +26,7 @@ from headwise.probing import measure
 SHARE = 0.05  # of the answer: the most that a soft step should add
 SITES = 3  # each one's values give the scale at the next
 ROUGH = 10  # the error in the values, over the noise that they were read with
-UNKNOWN = 1.0  # that error, before any values are read
+MARGIN = 10  # by which a head's scores must exceed what that error leaks into them
 REACH = 8  # the longest step, in soft ones
 ROUNDS = 6  # of lengthening the last token
 
@@ -61,29 +61,28 @@ def learn_under_norm(problem: Problem, basis: Array) -> Layer:
         )
     access = without_gain(problem.access, after)
     g = UnderNorm(access, findings, linear, np.zeros(d), basis, problem.rng)
-    values, unseen, error = list[Matrix](), np.empty((0, d)), UNKNOWN
+    # With no values yet, a narrow layer needs less, or the scale's error is fitted as extra heads.
+    values, unseen, share = list[Matrix](), np.empty((0, d)), _share(g, 1, min(np.sqrt(d) / 8, 2))
     for _ in range(SITES):
-        share = _share(g, error)
         found, q, soft = _soft_site(g, share, values, unseen)
         values, error = values_at(found, soft), ROUGH * found.findings.precision
         unseen = unit(g.alone(q))[None]
         if not values or share == SHARE:
             break
+        share = _share(g, error)
     length = np.sqrt(soft * norm(q))  # at which the steps are about as long as the last token
     last = length * basis.T
-    heads = read_opposed_scores(g, values, last, length, problem, ROUGH * error) if values else []
+    heads = read_opposed_scores(g, values, last, length, problem, MARGIN * error) if values else []
     skip = linear - sum(head.v.dense() for head in heads)
     return with_norm(Layer(tuple(heads), skip, findings.offset), after)
 
 
-def _share(g: UnderNorm, error: float) -> float:
+def _share(g: UnderNorm, error: float, factor: float = 2) -> float:
     """What a soft step may add to the answer, if the values are known to this relative error.
 
     The scale is then off by error · share / √d, and on long steps that must stay below rounding.
     """
     root = np.sqrt(len(g.q))
-    # A narrow layer's first site needs less, or that error is fitted as extra heads.
-    factor = min(root / 8, 2) if error == UNKNOWN else 2
     return float(min(factor * np.sqrt(g.findings.precision * root / error) / REACH, SHARE))
 
 
