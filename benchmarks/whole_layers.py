@@ -120,7 +120,7 @@ if __name__ == "__main__":
                 table.row(layer, *cells, met=met)
             if name in SUBSTITUTED and all(path.exists() for path in paths):
                 count, length, share = SUBSTITUTED[name]
-                same = unchanged_choices(case, paths, count, length)
+                same = alone(unchanged_choices, case, paths, count, length)
                 table = Table("Copies in place", "Next-token choices unchanged")
                 table.row(len(paths), f"{same:,} of {count:,}", met=same >= share * count)
     sys.exit(Table.missed)
