@@ -8,8 +8,10 @@ from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import is_coarse
 from headwise.learners.scores.opposed_reading import read_opposed_scores
 from headwise.learners.separation.eps import find_eps
+from headwise.learners.separation.keys import find_keys
 from headwise.learners.separation.scales import soft_length
-from headwise.learners.separation.sites import site, values_at
+from headwise.learners.separation.sites import site
+from headwise.learners.separation.values import find_values
 from headwise.models.layer import Layer, Matrix
 from headwise.models.norms import Norm
 from headwise.oracle.spikes import spanning_spikes, spike_signs
@@ -46,9 +48,15 @@ def learn_block(problem: Problem, basis: Array) -> Layer:
     centre = np.clip(1 - INWARD * soft / np.sqrt(d), *CENTRES) * last[0]
     soft = soft_length(guessed := site(inside(rough), last[0], centre))
     before, fit = find_eps(guessed, soft, rough)
+    keys = find_keys(at := site(inside(before), last[0], centre), soft, fit)
+    # A slice that miscounts the heads leaves errors in eps and the keys, above fine answers' noise.
+    if keys.vectors.any(axis=1).sum() != len(fit.keys) and not is_coarse(problem.findings):
+        before, fit = find_eps(guessed, soft, rough, keys)
+        keys = find_keys(at := site(inside(before), last[0], centre), soft, fit)
     g, heads = inside(before), []
-    if values := values_at(site(g, last[0], centre), soft, fit):
-        heads = read_opposed_scores(g, _with_hidden_outputs(g, values, last), last, soft, problem)
+    if len(keys.vectors):
+        values = _with_hidden_outputs(g, find_values(at, keys, soft), last)
+        heads = read_opposed_scores(g, values, last, soft, problem)
     return Layer(tuple(heads), np.eye(d), np.zeros(d), norm=before)
 
 

@@ -17,7 +17,7 @@ from headwise.learners.separation.keys import (
     most_heads,
     require_explained,
 )
-from headwise.learners.separation.slices import Slice, SliceFit
+from headwise.learners.separation.slices import Keys, Slice, SliceFit
 from headwise.models.norms import Norm
 
 DEPTHS = 0.03, 0.7  # below the surface, over a token's distance from the spike
@@ -25,8 +25,13 @@ SECANTS = 6  # the most steps in eps at each depth
 FIRST_STEP = 0.03  # in the logarithm of eps
 
 
-def find_eps(g: Differences, soft: float, rough: Norm) -> tuple[Norm, SliceFit]:
-    """The norm with its true eps, and the heads on the slice. The site `g` assumes `rough`."""
+def find_eps(
+    g: Differences, soft: float, rough: Norm, known: Keys | None = None
+) -> tuple[Norm, SliceFit]:
+    """The norm with its true eps, and the heads on the slice.
+
+    The site `g` assumes `rough`. The search for the heads starts from any keys that are `known`.
+    """
     d, radius = len(g.q), np.sqrt(len(g.q))
     width = min(FIRST_WIDTH, d - 1)
     basis = np.linalg.qr(np.vstack([g.q, rough.centred(g.basis[: width - 1])]).T)[0].T
@@ -34,7 +39,9 @@ def find_eps(g: Differences, soft: float, rough: Norm) -> tuple[Norm, SliceFit]:
     across = first_steps(width - 1, soft, 0.8 * radius, g.rng)
     # Where the heads are faint, the centre is far from the spike, and so are the tokens.
     surface = radius * unit(np.column_stack([np.full(len(across), centre[0]), across]))
-    fit = search(SliceFit.empty(Slice.ask(g, basis, surface - centre)), most_heads(g), soft, g.rng)
+    data = Slice.ask(g, basis, surface - centre)
+    fit = SliceFit(data, data.keys_from(known)).descended(*FINE) if known else SliceFit.empty(data)
+    fit = search(fit, most_heads(g), soft, g.rng)
     require_explained(fit)
 
     def at(change: float, data: Slice, near: SliceFit) -> SliceFit:

@@ -12,7 +12,7 @@ import numpy as np
 from headwise.arrays import Array
 from headwise.learners.scores.differences import Differences
 from headwise.learners.separation.keys import find_keys
-from headwise.learners.separation.slices import COPIES, SliceFit
+from headwise.learners.separation.slices import COPIES
 from headwise.learners.separation.values import find_values
 from headwise.models.layer import Matrix
 from headwise.oracle.access import Access, Ask
@@ -37,6 +37,6 @@ def site(
     return Differences(access, findings, np.zeros(g.linear.shape), centre, g.basis, g.rng, True)
 
 
-def values_at(g: Differences, soft: float, first: SliceFit | None = None) -> list[Matrix]:
-    keys = find_keys(g, soft, first)
+def values_at(g: Differences, soft: float) -> list[Matrix]:
+    keys = find_keys(g, soft)
     return find_values(g, keys, soft) if len(keys.vectors) else []
