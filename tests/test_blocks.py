@@ -1,6 +1,7 @@
 """The attention half of a whole block, and the blocks that must be refused."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,6 +20,8 @@ from test_norms import (
 from torch import nn
 
 from headwise import RecoveryError, compare, from_torch, load, recover, recover_from_block, verify
+from headwise.learners.separation.eps import find_eps
+from headwise.learners.separation.slices import SliceFit
 
 D = 32
 
@@ -112,6 +115,21 @@ def test_a_head_that_attends_uniformly_gets_no_scores_from_float64(seed):
     model = recover_from_block(oracle, D, **QUICK | {"rng": seed}, max_queries=15_000).model
     assert [W.any() for W in model.W].count(False) == 1
     assert_is_half(model, half, 1e-9)
+
+
+def test_a_first_slice_that_miscounts_the_heads_leaves_no_error_in_eps(monkeypatch):
+    """In GPT-2's first block that happens by itself, on some seeds."""
+
+    def miscounting(g, soft, rough, known=None):
+        norm, fit = find_eps(g, soft, rough, known)
+        if known:
+            return norm, fit
+        return replace(norm, eps=1.0002 * norm.eps), SliceFit(fit.data, fit.keys[1:])
+
+    monkeypatch.setattr("headwise.learners.separation.blocks.find_eps", miscounting)
+    model = recover_from_block(oracle_of(Block(Sublayer(d=D))), D, **QUICK).model
+    assert model.heads == 2
+    assert model.norm.eps == pytest.approx(1e-5, rel=5e-5)
 
 
 def test_half_precision():
