@@ -103,6 +103,17 @@ def test_compare_reports_a_merger_as_one():
     assert dropped.effect > 0.1
 
 
+@pytest.mark.parametrize("rest", [{}, {"offset": 1e6}, {"skip": [1e6]}])
+def test_a_merger_is_seen_whatever_is_added_to_the_heads(rest):
+    two = Attention([[[0.7]], [[0.416]]], [[0.059], [2.006]], **rest)
+    found = compare(Attention([[[0.424]]], [[2.065]], **rest), two)
+    assert [(x.head, x.merged_with) for x in found.unmatched] == [(0, 1)]
+    assert found.matched[0].error < 1e-3
+
+    (dropped,) = compare(Attention([[[0.416]]], [[2.006]], **rest), two).unmatched
+    assert dropped.merged_with is None
+
+
 def test_an_unlucky_circle_costs_no_accuracy(monkeypatch):
     from headwise.errors import Setback
     from headwise.learners import isolation

@@ -35,22 +35,24 @@ def unmatched_heads(
     If a partner stands for several heads together, its match in `heads` becomes their merger.
     """
     layer = replace(layer, norm=None)  # heads are judged on the tokens that they see
+    # Whether heads are alike must not turn on a skip or an offset that dwarfs them.
+    bare = replace(layer, skip=0 * layer.skip, offset=0 * layer.offset)
     # Rotary heads may be alike at short distances alone.
     lengths = [3, min(longest, LONGEST) + 1] if layer.rotary else [3]
 
-    def effect(group: list[Head], instead: list[Head], partner: Head | None) -> float:
-        return max(_effect(layer, group, instead, partner, length) for length in lengths)
+    def effect(on: Layer, group: list[Head], instead: list[Head], partner: Head | None) -> float:
+        return max(_effect(on, group, instead, partner, length) for length in lengths)
 
     def joining(index: int, host: int) -> float:
         pair = [heads[host], heads[index]]
         mergers = _mergers(pair, layer.digits)
-        return min(effect(pair, [head], partners[host]) for head in mergers)
+        return min(effect(bare, pair, [head], partners[host]) for head in mergers)
 
     dropped, guests = {}, {host: list[int]() for host in partners}
     for index in sorted(heads.keys() - partners.keys()):
-        dropped[index] = Unmatched(name, index, effect([heads[index]], [], None))
+        dropped[index] = Unmatched(name, index, effect(layer, [heads[index]], [], None))
         moved = {host: joining(index, host) for host in partners}
-        if moved and min(moved.values()) <= ALIKE * dropped[index].effect:
+        if moved and min(moved.values()) <= ALIKE * effect(bare, [heads[index]], [], None):
             guests[min(moved, key=moved.__getitem__)].append(index)
 
     merged: dict[int, Unmatched] = {}
@@ -61,7 +63,7 @@ def unmatched_heads(
         together = min(_mergers(group, layer.digits), key=lambda head: separation(head, partner))
         near, alone = (norm(x.v.dense() - partner.v.dense()) for x in (together, heads[host]))
         if near < alone:  # or they are alike, but the partner does not carry their values
-            heads[host], change = together, effect(group, [together], partner)
+            heads[host], change = together, effect(layer, group, [together], partner)
             merged |= {index: Unmatched(name, index, change, host) for index in indices}
     return list((dropped | merged).values())
 
