@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arrays import Array, dots, lengths, norm, rms, unit
-from headwise.errors import RecoveryError
+from headwise.errors import RecoveryError, Setback
 from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import is_coarse
@@ -28,6 +28,7 @@ SITES = 3  # each one's values give the scale at the next
 ROUGH = 10  # the error in the values, over the noise that they were read with
 MARGIN = 10  # by which a head's scores must exceed what that error leaks into them
 REACH = 8  # the longest step, in soft ones
+CAUTION = 30  # the share shrinks by this if the values were rougher than they seemed
 ROUNDS = 6  # of lengthening the last token
 
 
@@ -64,8 +65,12 @@ def learn_under_norm(problem: Problem, basis: Array) -> Layer:
     # With no values yet, a narrow layer needs less, or the scale's error is fitted as extra heads.
     values, unseen, share = list[Matrix](), np.empty((0, d)), _share(g, 1, min(np.sqrt(d) / 8, 2))
     for _ in range(SITES):
-        found, q, soft = _soft_site(g, share, values, unseen)
-        values, error = values_at(found, soft), ROUGH * found.findings.precision
+        try:
+            values, error, q, soft = _read_values(g, share, values, unseen)
+        except Setback:
+            if not values:
+                raise
+            values, error, q, soft = _read_values(g, share := share / CAUTION, values, unseen)
         unseen = unit(g.alone(q))[None]
         if not values or share == SHARE:
             break
@@ -84,6 +89,14 @@ def _share(g: UnderNorm, error: float, factor: float = 2) -> float:
     """
     root = np.sqrt(len(g.q))
     return float(min(factor * np.sqrt(g.findings.precision * root / error) / REACH, SHARE))
+
+
+def _read_values(
+    g: UnderNorm, share: float, values: list[Matrix], unseen: Array
+) -> tuple[list[Matrix], float, Array, float]:
+    """Better values from a new site; their relative error; its last token; and its soft step."""
+    found, q, soft = _soft_site(g, share, values, unseen)
+    return values_at(found, soft), ROUGH * found.findings.precision, q, soft
 
 
 def _soft_site(
