@@ -38,6 +38,7 @@ PROBLEMS = {
     "isolation": (recover, HIDDEN, {}),
     "interpolation": (recover, HIDDEN.oracle(60), {}),
     "fit": (recover, HIDDEN, {"method": Fit()}),
+    "limited fit": (recover, HIDDEN, {"max_norm": 4}),
     "transformer": (recover_transformer, Transformer(**parts(3, 2, 3)), {}),
     "labels": (recover_from_labels, lambda X: HIDDEN(X) > 0, {}),
 }
@@ -202,6 +203,17 @@ def test_a_weak_head_that_has_changed_is_not_vouched_for(seed, path):
     with suppress(CheckpointError):
         result = recover(lambda X: new(X).float(), 8, checkpoint=path)
         assert_promises(result, Attention(changed, v))
+
+
+@pytest.mark.parametrize("change", [0, 1e-8, 1e-7])
+def test_a_limited_fit_does_not_vouch_for_a_change_near_the_rounding(change, path):
+    changed = Attention(HIDDEN.W * (1 + change), HIDDEN.v)
+    recover(lambda X: HIDDEN(X).astype("f4"), 3, max_norm=4, rng=0, checkpoint=path)
+    again = recover(lambda X: changed(X).astype("f4"), 3, max_norm=4, checkpoint=path)
+    assert_promises(again, changed)
+    far = Attention(HIDDEN.W * (1 + 1e-5), HIDDEN.v)
+    with pytest.raises(CheckpointError, match="another oracle"):
+        recover(lambda X: far(X).astype("f4"), 3, max_norm=4, checkpoint=path)
 
 
 @pytest.mark.parametrize("change", [0, 0.02])

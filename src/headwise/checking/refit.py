@@ -20,7 +20,7 @@ from headwise.models.response import rounding_gain, saturated, soft_inputs, soft
 from headwise.oracle.access import Access
 from headwise.oracle.calls import not_finite
 from headwise.oracle.domain import Domain
-from headwise.probing.findings import Findings
+from headwise.probing.findings import COARSEST, Findings
 
 FRESH = 128  # queries at each length, where no others can be aimed
 ORDINARY = 2  # far from a scale of one, heads can look alike that ordinary tokens tell apart
@@ -40,7 +40,9 @@ def check_by_fit(
 ) -> Verdict:
     """`fitted` is the fit that gave the layer. If there is none, one is made on new answers."""
     samples = Samples(access, findings, rng)
-    if fitted and access.replay.stale:
+    # Fine answers that repeat bit for bit show that the layer is the one that was fitted.
+    unchanged = access.replay.exact and max(findings.precision, findings.ordinary_noise) <= COARSEST
+    if fitted and access.replay.stale and not unchanged:
         fit, uncertainties = _refit_on_fresh_answers(
             layer, samples, access.ledger.by_stage["learn"], rng
         )
