@@ -128,15 +128,16 @@ def _check_short(
     can_fit = fit or not too_large(layer.dim, layer.outputs, len(layer.heads) - 1)
     # Noise on ordinary tokens is best averaged by a fit. Large ones escape it unless it grows too.
     noise = max(findings.precision, findings.ordinary_noise if can_fit else 0)
+    # Fine answers repeat bit for bit only if the layer is the one that was fitted.
+    outdated = access.replay.stale and not (access.replay.exact and noise <= COARSEST)
     if access.domain.largest_scale >= LARGE * findings.scale and noise <= COARSEST:
-        # Answers this fine repeat bit for bit only if the layer is the one that was fitted.
-        current = None if access.replay.stale and not access.replay.exact else fit
+        current = None if outdated else fit
         with suppress(Overflow):
             return check_by_residuals(layer, access, findings, tol, rng, current), access
     moderate = within_linear_range(access, findings, rng)
     coarse = findings.precision > COARSEST
     if can_fit or (coarse and refinable(layer)):
-        found = check_by_fit(layer, moderate, findings, tol, rng, fit)
+        found = check_by_fit(layer, moderate, findings, tol, rng, fit, outdated)
         return _unless_split(layer, found, findings, WHOLE), moderate
     if coarse:  # on sharper scores, the oracle's own rounding would be most of the error
         radius = max(findings.scale, token_size(layer.rounded)) * np.sqrt(layer.dim)

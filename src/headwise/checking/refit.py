@@ -20,7 +20,7 @@ from headwise.models.response import rounding_gain, saturated, soft_inputs, soft
 from headwise.oracle.access import Access
 from headwise.oracle.calls import not_finite
 from headwise.oracle.domain import Domain
-from headwise.probing.findings import COARSEST, Findings
+from headwise.probing.findings import Findings
 
 FRESH = 128  # queries at each length, where no others can be aimed
 ORDINARY = 2  # far from a scale of one, heads can look alike that ordinary tokens tell apart
@@ -37,12 +37,11 @@ def check_by_fit(
     tol: float | None,
     rng: np.random.Generator,
     fitted: Fitted | None,
+    outdated: bool,
 ) -> Verdict:
-    """`fitted` is the fit that gave the layer. If there is none, one is made on new answers."""
+    """`fitted` gave the layer. If it is None or may be `outdated`, new answers are fitted."""
     samples = Samples(access, findings, rng)
-    # Fine answers that repeat bit for bit show that the layer is the one that was fitted.
-    unchanged = access.replay.exact and max(findings.precision, findings.ordinary_noise) <= COARSEST
-    if fitted and access.replay.stale and not unchanged:
+    if fitted and outdated:
         fit, uncertainties = _refit_on_fresh_answers(
             layer, samples, access.ledger.by_stage["learn"], rng
         )
