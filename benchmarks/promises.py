@@ -20,7 +20,7 @@ PRECISIONS = {"float64": 0.4, "float32": 0.4, "6 decimals": 0.08, "noise": 0.06,
 VECTOR_SIZES = [(20, 1), (20, 2), (20, 3), (24, 4), (32, 2), (40, 3)]  # all too large for Fit
 LIMITS = [0.5, 1, 1, 2, np.inf]  # on a token's norm, over √d
 COUNTS = 5000, 1000, 200
-FIRST = 50_000  # faults were found and fixed on earlier seeds, which would flatter the figures
+FIRST = 60_000  # faults were found and fixed on earlier seeds, which would flatter the figures
 
 
 def trial(seed, vectors=False):
