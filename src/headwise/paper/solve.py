@@ -23,7 +23,8 @@ from headwise.recovery.result import Recovery
 ADVICE = (
     "The layer may have more heads or a higher rank than planned, or fewer heads (plan with "
     "--max-heads), or a query bias, skip or offset (--affine), or weights that need another --t. "
-    "Or the answers may have too few digits, as about six are lost a head, or a mistake."
+    "Or the answers may have too few digits, as about six are lost a head, or a mistake. "
+    "Where digits are short, a plan with another --seed, or with --direct, may pass."
 )
 
 
