@@ -209,6 +209,19 @@ def test_a_layer_beyond_the_plan_is_not_called_right(rows, parts):
     assert data["queries"] == len(answer("plan", parts))
 
 
+@pytest.mark.parametrize("remedy", ["--seed 1", "--seed 0 --direct"])
+def test_the_advice_for_a_plan_that_loses_too_many_digits_works(remedy):
+    parts = weights(3, 2, 0)
+    run("plan --dim 3 --heads 2 --seed 0 -o plan")
+    refused = solve(lines(answer("plan", parts, digits=15)), 1)
+    assert "another --seed, or with --direct" in refused["message"]
+
+    Path("plan").unlink()
+    run(f"plan --dim 3 --heads 2 {remedy} -o plan")
+    solve(lines(answer("plan", parts, digits=15)))
+    assert distance(load("model"), Attention(**parts)) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
