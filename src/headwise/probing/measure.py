@@ -132,6 +132,6 @@ def findings_at_fixed_last(
     fixed = access.through(lambda ask, Y: ask(np.hstack([Y[:, :-1], X[:1, -1:].repeat(len(Y), 0)])))
     floor = max(noise(fixed.within(Domain(access.dim)), X[:4] / 2, rng), EPSILON * size)
     answers, precision = access.ask(X), floor / size
-    rotary = rms(access.ask(X[:, [1, 0, 2]]) - answers) > ORDERED * floor
+    rotary = bool(rms(access.ask(X[:, [1, 0, 2]]) - answers) > ORDERED * floor)
     digits, offset = max(round(-np.log10(precision)), 1), np.zeros(answers.shape[1])
     return Findings(0.5, precision, precision, floor, offset, digits, 0.5, size, rotary)

@@ -24,7 +24,7 @@ from headwise.learners.scores.rotations import read_rotations
 from headwise.learners.scores.tables import BLOCK, read_enough
 from headwise.models.layer import Head, Matrix
 
-NEGATED = BLOCK // 2  # last tokens that are also sent negated, which shows the query bias
+NEGATED = BLOCK // 2  # the most last tokens that are also sent negated, to show the query bias
 ROOM = 0.7  # of the domain's radius, for a step
 SPREAD = 1.0  # of the strongest head's scores. The noise here does not grow with the steps.
 NARROWEST = 4  # the range of sizes that a class of heads takes, however loud the noise
@@ -139,7 +139,7 @@ class _Table:
         again = replace(reader, size=0.9 * reader.size).read(min(groups, 8), last[:BLOCK]).odd
         self.scatter = np.sqrt(np.mean((again - self.first[:, : again.shape[1]]) ** 2, (1, 2)) / 2)
         # The scores at q and at −q sum to the same bias for every q, but for errors in the values.
-        sums = self.first[:, :, :NEGATED] + self.first[:, :, NEGATED:]
+        sums = np.add(*np.split(self.first, 2, axis=2))
         self.noise = np.maximum(self.scatter, np.sqrt(sums.var(axis=2, ddof=1).mean(axis=1) / 2))
         self.signal = np.sqrt(np.mean(self.first**2, axis=(1, 2)))
         # An error in the values also scales a row's scores, by about as much as it shifts them.

@@ -3,6 +3,7 @@
 import numpy as np
 
 from headwise.arrays import Array, svd, unit
+from headwise.errors import Setback
 from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import is_coarse
@@ -79,7 +80,11 @@ def _with_hidden_outputs(g: InBlock, values: list[Matrix], last: Array) -> list[
     weights = np.empty((count, len(values), 1))
     for rows in np.array_split(np.arange(count), -(-count // 256)):
         carried = np.stack([v.after(x[rows] - q)[:, seen] for v in values], axis=1)
-        weights[rows] = np.linalg.solve(carried @ carried.mT, carried @ added[rows][:, seen, None])
+        gram, along = carried @ carried.mT, carried @ added[rows][:, seen, None]
+        try:
+            weights[rows] = np.linalg.solve(gram, along)
+        except np.linalg.LinAlgError:
+            raise Setback("the spikes leave too few outputs to tell the heads apart") from None
     design = np.hstack([weights[:, h] * ((x - q) @ span) for h, span in enumerate(spans)])
     # The last column takes up the rounding in the answer to [q].
     solved = np.linalg.lstsq(np.column_stack([design, np.ones(count)]), added[:, lost[0]], 1e-10)[0]

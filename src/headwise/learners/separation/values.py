@@ -6,6 +6,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from headwise.arrays import Array, norm, svd
+from headwise.errors import Setback
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import budget, goal
 from headwise.learners.scores.low_rank import rank_above_noise, truncated
@@ -32,6 +33,8 @@ def find_values(g: Differences, found_keys: Keys, soft: float) -> list[Matrix]:
     """Each key's v. `soft` is the length of a random step at which the first heads turn."""
     keys, shifts = found_keys
     H, d = keys.shape
+    if d <= H:
+        raise Setback("the keys found leave no direction free in which to read the values")
     inside, outside = np.split(np.linalg.qr(np.vstack([keys, g.basis[H:]]).T)[0].T, [H])
     dual = directions(keys @ inside.T, g.findings.precision)[0] @ inside
     typical = min(np.sqrt(d) / np.median(distinct_lengths(keys, dual)), LONGEST * soft)
