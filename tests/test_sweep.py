@@ -108,6 +108,9 @@ def test_errors_are_measured_against_the_truth_and_success_needs_the_check():
     strict = run(near, tol=0.01, max_error=1e-4)
     assert (strict.success, strict.verified, strict.broken_promise) == (False, True, False)
     assert run(Attention.random(2, 2, rng=0)).error == np.inf
+    for part in {"skip": np.full(2, 0.002)}, {"offset": 0.002}:
+        row = run(Attention(truth.W, truth.v, **part), tol=0.1, max_error=1e-4, max_norm=5)
+        assert (row.success, row.verified, row.error) == (False, True, 0)
 
 
 def test_a_result_that_understates_its_error_is_marked(monkeypatch):

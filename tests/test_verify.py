@@ -175,3 +175,14 @@ def test_on_limited_inputs(clip, max_norm):
     assert counted.largest_norm <= (max_norm or np.inf)
     with pytest.raises(RecoveryError, match="does not pass"):
         verify(Attention(**missing_head(parts)), counted, max_norm=max_norm, rng=0)
+
+
+@pytest.mark.parametrize("max_norm", [None, 5])
+@pytest.mark.parametrize("offset", [1e4, 1e6])
+@pytest.mark.parametrize("part", ["skip", "offset"])
+def test_a_large_offset_hides_no_wrong_part(part, offset, max_norm):
+    parts = weights(3, 2, 0) | {"skip": np.zeros(3), "offset": offset}
+    target, options = oracle(parts, torch.float32), {"rng": 0, "max_norm": max_norm}
+    assert verify(Attention(**parts), target, **options).verified
+    with pytest.raises(RecoveryError, match="does not pass"):
+        verify(Attention(**parts | {part: parts[part] + 0.5}), target, **options)

@@ -8,7 +8,15 @@ from headwise.arrays import EPSILON, Array, lengths, norm, relative
 from headwise.checking.sampling import sampler
 from headwise.checking.short_tokens import score_errors
 from headwise.checking.twins import twin_errors
-from headwise.checking.verdict import LENGTHS, NOISE_SLACK, UNKNOWN, Verdict, verdict, widened
+from headwise.checking.verdict import (
+    LENGTHS,
+    NOISE_SLACK,
+    UNKNOWN,
+    Verdict,
+    error_limit,
+    verdict,
+    widened,
+)
 from headwise.least_squares.covariance import SAFETY, Fitted, with_uncertainty
 from headwise.least_squares.descent import converged
 from headwise.least_squares.matrix_free import refined, stepped
@@ -28,6 +36,7 @@ SATURATED = 0.8  # a head that is hard on this share of the sequences is barely 
 SPREADS = (0.5, 2, 8)  # of scores, from nearly uniform attention to nearly hard
 FRESH_DIVISOR = 8  # a fit on an eighth of the answers sees a change of ten uncertainties at 7 sigma
 TWINS_SLACK = 2  # twins in a false minimum miss by little more than the noise
+BETTER = 3  # a model that misses by this many times what its refit does is wrong, not noisy
 
 
 def check_by_fit(
@@ -74,7 +83,20 @@ def check_by_fit(
         uncertainties, max(misfits), TWINS_SLACK if has_twins(fit) else NOISE_SLACK
     )
     error = float(np.max([EPSILON, *errors]))
-    return verdict(error, uncertainties, findings.noise, lengths[-1], tol)
+    found = verdict(error, uncertainties, findings.noise, lengths[-1], tol)
+    hidden = _error_beside_offset(layer.rounded, fit, *groups[0])
+    if not found.objection and hidden > max(UNKNOWN, error_limit(findings.noise, tol)):
+        objection = f"the model's outputs are off by {hidden:.1e} of their size without the offset"
+        return replace(found, objection=objection)
+    return found
+
+
+def _error_beside_offset(layer: Layer, fit: Layer, X: Array, answers: Array) -> float:
+    """The error that a large offset makes look small, or zero if the fit does little better."""
+    missed = norm(answers - layer(X))
+    if missed <= BETTER * norm(answers - fit(X)):
+        return 0.0
+    return relative(missed, norm(answers - fit.offset))
 
 
 def _soft(layer: Layer, domain: Domain, rng: np.random.Generator) -> list[Array]:

@@ -118,8 +118,9 @@ class Trial:
         error = np.inf if found.unmatched else max((x.error for x in found.matched), default=0.0)
         broken = any(x.error > PROMISE * result.uncertainty[x.a] for x in found.matched)
         broken |= any(x.effect > PROMISE * result.error for x in found.unmatched)
+        close = max(error, found.skip, found.offset) <= self.max_error
         return {
-            "success": result.verified and bool(error <= self.max_error),
+            "success": result.verified and bool(close),
             "verified": result.verified,
             "error": float(error),
             "uncertainty": float(result.uncertainty.max(initial=0)),
