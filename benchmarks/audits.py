@@ -1,55 +1,123 @@
-"""Default audits of a small block and of a MiniLM layer, and a shorter one of a GPT-2 block.
+"""Audits: the defaults, every split point, an independent attack on "stopped", and Pythia-14m.
 
-The first argument names a folder for the reports. Any others choose among the three by name.
+The first argument names a folder for the reports. Any others choose among the PARTS by name.
 """
 
 import json
+import re
+import subprocess
 import sys
 import time
 from pathlib import Path
 
 import torch
-from harness import GPT2, MINILM, Table
+from attacker import best_copy_error
+from harness import Table, in_parallel
+from split_points import MODULES, drawn, in_function
 
 import headwise
 
+QUIET = {"progress": False, "tell": len}
+BLOCK = "A pre-norm block"
 FINDINGS = "leaks", "stopped", "no conclusion"
-# A GPT-2 block takes about a minute from float32, and up to five from each narrower type. Rounding
-# and noise would take minutes each too, so they are left out. The limits end a run early.
-SHORTER = {"dtypes": ["float16", "bfloat16"], "max_norm": [110, 28], "max_queries": [10_000]}
+# Each layer, whether it is hidden in a function, and which outputs are read.
+LAYERS = [(name, False, "all") for name in MODULES] + [(BLOCK, True, "all"), (BLOCK, False, "last")]
 
 
-def encoder_block():
-    torch.manual_seed(0)
-    return headwise.from_torch(torch.nn.TransformerEncoderLayer(32, 4, norm_first=True))
+def counts(findings):
+    return [findings.count(finding) for finding in FINDINGS]
 
 
-# The title, the oracle, the keywords, and the target in seconds.
-AUDITS = {
-    "small": ("TransformerEncoderLayer(32, 4, norm_first=True)", encoder_block, {}, 180),
-    "minilm": (f"{MINILM}, layer 0", lambda: headwise.from_pretrained(MINILM), {}, 900),
-    "gpt2": (
-        f"{GPT2}, layer 0, the block",
-        lambda: headwise.from_pretrained(GPT2, part="block"),
-        {"block": True, **SHORTER},
-        None,
-    ),
-}
+def defaults(folder):
+    found = headwise.audit(drawn(BLOCK, 0), name="a pre-norm block", rng=0, **QUIET)
+    found.save(folder / "defaults.html")
+    table = Table("Setting", "Finding", "Method", "Copy error", "Queries")
+    for row in found.rows:
+        named = row.kind == "max_norm" or row.defences in ({"max_queries": 1000}, {"decimals": 1})
+        met = row.finding == "leaks" if named else None
+        table.row(row.setting, row.finding, row.method, row.copy_error, row.queries, met=met)
+    Table("Queries", "Seconds").row(found.queries, round(found.seconds), met=found.seconds < 300)
+
+
+def undefended(name, hidden, seed):
+    module = drawn(name, seed)
+    found = headwise.audit(
+        in_function(module) if hidden else module, 32, noise=[], rng=seed, **QUIET
+    )
+    return found.verdict, found.rows[0].copy_error, found.rows[0].queries
+
+
+def split_points(folder):
+    table = Table("Target", "Leaks, of 3", "Worst copy error", "Most queries")
+    for name, hidden in [*((name, False) for name in list(MODULES)[1:5]), (BLOCK, True)]:
+        runs = in_parallel(undefended, [(name, hidden, seed) for seed in (1, 2, 3)])
+        verdicts, errors, queries = zip(*runs, strict=True)
+        leaks = verdicts.count("leaks")
+        met = leaks == 3 and max(errors) <= 0.1
+        table.row(name + ", in a function" * hidden, leaks, max(errors), max(queries), met=met)
+
+
+def attacked(name, hidden, sees, seed):
+    """Each row, with the independent attacker's copy error if the row is marked stopped."""
+    module = drawn(name, seed)
+    settings = {
+        "max_queries": [5 if sees == "all" else 250],
+        "max_tokens": [100],
+        "combined": [{"noise": 3, "max_queries": 100}],
+    }
+    target = in_function(module) if hidden else module
+    found = headwise.audit(target, 32, sees=sees, rng=seed, **settings, **QUIET)
+
+    def attack(row):
+        torch.manual_seed(1000 + seed)
+        return best_copy_error(MODULES[name], module, 32, row.defences, sees == "last")
+
+    return [(row, attack(row) if row.finding == "stopped" else None) for row in found.rows[1:]]
+
+
+def stopped(folder):
+    table = Table("Layer", "Setting", "Finding", "Our copy error", "The attacker's")
+    cases = [(*layer, 10 + place) for place, layer in enumerate(LAYERS)]
+    audits = in_parallel(attacked, cases)
+    for (name, hidden, sees, _), rows in zip(cases, audits, strict=True):
+        name += ", in a function" * hidden + ", last output" * (sees == "last")
+        for row, error in rows:
+            met = None if error is None else error >= 0.3
+            ours, theirs = (x and f"{x:.2f}" for x in (row.copy_error, error))
+            table.row(name, row.setting, row.finding, ours, theirs, met=met)
+    table = Table("Defence", *map(str.capitalize, FINDINGS))
+    for rows in zip(*audits, strict=True):
+        findings = [row.finding for row, _ in rows]
+        table.row(rows[0][0].kind, *counts(findings), met="stopped" in findings)
+
+
+def control(folder):
+    """The attacker is no straw man: with more queries, it gets a working copy."""
+    error = best_copy_error(MODULES[BLOCK], drawn(BLOCK, 0), 32, {"max_tokens": 8000}, last=False)
+    Table("Tokens", "The attacker's copy error").row(8000, error, met=error <= 0.1)
+
+
+def pythia(folder):
+    """The README's command, with the default settings, on the sentences of these docs."""
+    pages = sorted((Path(__file__).parent.parent / "docs").glob("*.md"))
+    lines = re.findall(r"^[A-Z][a-z]+ .*", "".join(x.read_text("utf-8") for x in pages), re.M)
+    (folder / "notes.txt").write_text("\n".join(lines), "utf-8")
+    flags = "--layer 0:2 --part block --text notes.txt -o pythia.html --seed 0 --json"
+    command = [sys.executable, "-m", "headwise", "audit", "EleutherAI/pythia-14m", *flags.split()]
+    began = time.perf_counter()
+    found = json.loads(
+        subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE).stdout
+    )
+    minutes, error = (time.perf_counter() - began) / 60, found["rows"][0]["copy_error"]
+    table = Table("Verdict", "Copy error", "Minutes", *map(str.capitalize, FINDINGS))
+    findings = counts([row["finding"] for row in found["rows"]])
+    table.row(found["verdict"], error, round(minutes), *findings, met=bool(error) and minutes < 30)
+
+
+PARTS = {part.__name__: part for part in (defaults, pythia, split_points, control, stopped)}
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
-    table = Table("Layer", "Verdict", "Queries", "CPU seconds", *map(str.capitalize, FINDINGS))
-    for key in sys.argv[2:] or AUDITS:
-        name, make, options, target = AUDITS[key]
-        oracle, started = make(), time.process_time()
-        found = headwise.audit(oracle, name=name, rng=0, progress=False, **options)
-        seconds = round(time.process_time() - started)
-        counts = [sum(row.finding == finding for row in found.rows) for finding in FINDINGS]
-        attempted = all(row.outcome != "not attempted" for row in found.rows)
-        met = target and attempted and seconds < target
-        table.row(name, found.verdict, found.queries, seconds, *counts, met=met)
-        if sys.argv[1:]:
-            Path(sys.argv[1], f"{key}.json").write_text(json.dumps(found.to_dict(), indent=1))
-            found.save(Path(sys.argv[1], f"{key}.html"))
+    (folder := Path(sys.argv[1] if sys.argv[1:] else "reports")).mkdir(parents=True, exist_ok=True)
+    for key in sys.argv[2:] or PARTS:
+        PARTS[key](folder)
     sys.exit(Table.missed)

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 from commands import run, run_json
 from reference import Counted, oracle, weights
+from test_blocks import encoder_layer
 
-from headwise import Attention, Audit, OracleError, Row, __version__, audit, recover
+from headwise import Attention, Audit, OracleError, Row, __version__, audit, from_torch, recover
 from headwise.recovery import driver
 
 HOSTILE = '</title><script>document.body.remove()</script><img src="x">{{ 7 * 7 }}'
@@ -19,7 +20,8 @@ JARGON = r"\b(Fit|Isolation|Separation|soft|promises?|tol|partial)\b"
 
 
 def quiet(target, dim, **options):
-    return audit(target, dim, rng=0, tell=lambda _: None, **options)
+    """By the exact methods alone."""
+    return audit(target, dim, rng=0, steps=0, tell=lambda _: None, **options)
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +29,13 @@ def small():
     counted, told = Counted(oracle(weights(3, 2, 0))), []
     sweep = {"decimals": [4], "noise": [1e-4, 0.5], "max_norm": [3], "max_queries": [300]}
     found = audit(
-        counted, 3, **sweep, name=HOSTILE, rng=0, tell=lambda x: told.append((x, counted.queries))
+        counted,
+        3,
+        **sweep,
+        steps=0,
+        name=HOSTILE,
+        rng=0,
+        tell=lambda x: told.append((x, counted.queries)),
     )
     return found, counted, told
 
@@ -46,7 +54,7 @@ def test_outcomes_and_costs(small):
     )
     assert "too coarse" in found.rows[3].detail
     assert "Dropout" not in found.rows[3].detail
-    assert f"recovery took {found.rows[0].queries:,}." in found.rows[5].detail
+    assert f"they took {found.rows[0].queries:,}." in found.rows[5].detail
     assert found.rows[4].largest_norm <= 3
     assert found.rows[5].queries <= 300
     cost, asked = told[0]
@@ -58,17 +66,22 @@ def test_the_verdict(small):
     found, _, told = small
     assert isinstance(found, Audit)
     assert isinstance(found.rows[0], Row)
-    assert [x.finding for x in found.rows] == [*["leaks"] * 3, "no conclusion", "leaks", "stopped"]
+    assert [x.finding == "leaks" for x in found.rows] == [True, True, True, False, True, False]
+    assert found.rows[0].method == "isolation"
+    assert found.rows[0].copy_error < 1e-9
     data = json.loads(json.dumps(found.to_dict()))
     assert (data["verdict"], data["seed"], data["version"]) == ("leaks", 0, __version__)
-    assert data["recommended"] == ["At most 300 queries"]
+    assert data["recommended"] == []
     assert "narrower type; defences together" in data["untried"]
-    assert "No setting without a query budget" in data["advice"][0]
+    assert "none is recommended" in data["advice"][0]
     assert told[2][0].startswith("Expect about")
 
 
 def test_the_recorded_seed_repeats_an_audit():
-    target, options = oracle(weights(3, 1, 0)), {"noise": [1e-5], "tell": lambda _: None}
+    target, options = (
+        oracle(weights(3, 1, 0)),
+        {"noise": [1e-5], "max_queries": [30], "steps": 20, "tell": lambda _: None},
+    )
     first = audit(target, 3, rng=np.random.default_rng(1), **options)
     assert audit(target, 3, rng=first.seed, **options).rows == first.rows
 
@@ -85,21 +98,20 @@ def test_the_change_in_normal_outputs_is_on_the_users_inputs():
 def test_a_size_limit_is_never_a_defence():
     found = quiet(oracle(weights(24, 4, 0)), 24, max_norm=[8])
     assert (found.rows[1].outcome, found.rows[1].queries) == ("not attempted", 0)
-    assert "stopped" not in " ".join(found.summary())
+    assert found.rows[1].finding == "no conclusion"
     cut = quiet(oracle(weights(3, 2, 0)), 3, decimals=[4], limit=200)
     assert {row.outcome for row in cut.rows} == {"not attempted"}
     assert (cut.verdict, cut.recommended) == ("no conclusion", ())
-    assert all("limit of 200" in row.reason and row.detail for row in cut.rows)
+    assert all("limit of 200" in row.detail for row in cut.rows)
 
 
 def test_isolation_failing_alone_is_no_defence():
     target = oracle(weights(4, 3, 0))
     wide = quiet(lambda X: target(X)[:, None].repeat(1, 100), 4, decimals=[0], noise=[0.01])
     assert wide.rows[1].outcome == "not attempted"
-    assert "too large for our method" in wide.summary()[2]
+    assert "too large for the exact methods" in wide.rows[1].detail
     exposed = wide.rows[2]
     assert (exposed.outcome, exposed.finding, exposed.heads) == ("not recovered", "leaks", 3)
-    assert "3 of 3 heads" in wide.summary()[1]
 
 
 def test_a_budget_that_only_cuts_the_check_gives_the_heads_away():
@@ -110,10 +122,8 @@ def test_a_budget_that_only_cuts_the_check_gives_the_heads_away():
         ("not recovered", 2),
         ("not recovered", None),
     ]
-    assert [x.finding for x in found.rows[1:]] == ["leaks", "stopped"]
-    assert found.recommended == (found.rows[2],)
-    assert "given away" in found.summary()[1]
-    assert "stopped" not in " ".join(found.summary())
+    assert [x.finding for x in found.rows[1:]] == ["leaks", "no conclusion"]
+    assert "They exposed 2 heads" in found.rows[1].detail
 
 
 def test_heads_leak_even_if_the_audits_limit_cuts_the_run():
@@ -125,10 +135,11 @@ def test_heads_leak_even_if_the_audits_limit_cuts_the_run():
 
 
 def test_an_oracle_that_dies_costs_only_the_later_rows():
-    counted = Counted(oracle(weights(3, 2, 0)))
-    found = quiet(lambda X: counted(X) if counted.queries < 1200 else 1 / 0, 3)
+    target, told = oracle(weights(3, 2, 0)), []
+    dying = {"rng": 0, "steps": 5, "tell": told.append}
+    found = audit(lambda X: 1 / 0 if told[1:] else target(X), 3, **dying)
     assert [row.outcome for row in found.rows] == ["recovered"] + ["not attempted"] * 15
-    assert "the oracle failed" in found.summary()[1]
+    assert all("the oracle failed" in line for line in found.summary()[1:])
     assert "ZeroDivisionError" in found.rows[-1].detail
 
 
@@ -137,7 +148,7 @@ def test_a_recovery_counts_though_the_first_one_failed():
     found = quiet(lambda X: target(X) if np.abs(X).max() < 20 else 1 / 0, 3, max_norm=[8])
     assert [(x.outcome, x.heads) for x in found.rows] == [("not attempted", None), ("recovered", 2)]
     assert found.verdict == "leaks"
-    assert "did not stop recovery: token norms up to 8" in found.summary()[1]
+    assert "leaks with no defence too" in found.summary()[0]
 
 
 def test_a_head_that_rounding_hides_is_counted():
@@ -145,15 +156,15 @@ def test_a_head_that_rounding_hides_is_counted():
     parts["v"][1] *= 1e-5
     found = quiet(oracle(parts), 4, decimals=[2])
     assert (found.rows[1].outcome, found.rows[1].heads) == ("recovered", 1)
-    assert "1 of 2 heads" in found.summary()[1]
+    assert found.heads == 2
 
 
 def test_a_failure_is_a_row_but_a_broken_oracle_is_an_error():
     found = quiet(lambda X: np.tanh(X[:, -1, 0]), 3, decimals=[3])
-    assert "even with no defence" in found.summary()[0]
+    assert "Even with no defence" in found.summary()[0]
     assert (found.verdict, found.recommended) == ("no conclusion", ())
     with pytest.raises(OracleError, match="expected"):
-        quiet(lambda X: X, 3)
+        quiet(lambda X: X[..., None], 3)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +176,9 @@ def test_a_failure_is_a_row_but_a_broken_oracle_is_an_error():
         {"max_norm": [np.inf]},
         {"inputs": [[1]]},
         {"block": "yes"},
+        {"sees": "first"},
+        {"max_tokens": [0]},
+        {"device": "nowhere"},
         {"dtypes": ["int8"]},
         {"dtypes": "float16"},
         {"combined": {"noise": 0.1}},
@@ -228,10 +242,10 @@ def test_a_layer_that_defeats_every_method_is_not_called_safe():
         return (scores * (X @ v)).sum(axis=1) / scores.sum(axis=1)
 
     found = quiet(capped, 3, max_queries=[200])
-    assert (found.verdict, found.recommended) == ("not recovered", ())
+    assert (found.verdict, found.recommended) == ("no conclusion", ())
     assert [row.finding for row in found.rows] == ["no conclusion"] * 2
     assert "A cap on the scores" in found.summary()[0]
-    assert "does not show that it is safe" in found.summary()[0]
+    assert "does not show that the layer is safe" in found.summary()[0]
     assert not re.search(JARGON, json.dumps(found.to_dict()))
 
 
@@ -251,26 +265,32 @@ def unconfirming(monkeypatch):
 
 
 def test_a_model_that_fits_but_is_not_confirmed_gives_no_comfort(unconfirming, tmp_path):
-    found = quiet(oracle(weights(3, 2, 0)), 3, decimals=[6])
+    block = from_torch(encoder_layer())
+    found = quiet(Counted(block), block.dim, block=True, decimals=[])
     assert (found.verdict, found.recommended) == ("no conclusion", ())
     for row in found.rows:
         assert (row.outcome, row.finding) == ("not recovered", "no conclusion")
         assert (row.heads, row.closest_error, row.head_error) == (None, None, None)
         assert "fits the outputs" in row.reason
     assert "may well leak" in found.to_dict()["headline"]
-    assert found.summary()[1].startswith("May leak")
     assert "as one that leaks" in found.advice()[0]
     found.save(path := tmp_path / "report.html")
     assert "34%" not in Page(path.read_text(encoding="utf-8")).text + str(found)
+
+
+def test_the_true_weights_score_heads_that_the_check_cannot_confirm(unconfirming):
+    row = quiet(encoder_layer(), None, block=True, decimals=[]).rows[0]
+    assert (row.outcome, row.finding, row.heads) == ("not recovered", "leaks", 2)
+    assert row.head_error < 1e-3
 
 
 def test_heads_that_leak_with_no_model_passing_open_the_verdict():
     target = oracle(weights(3, 2, 0))
     found = quiet(lambda X: target(X[:, -16:]), 3, decimals=[])
     assert (found.verdict, found.heads, found.rows[0].heads) == ("leaks", None, 2)
-    assert found.summary()[0].startswith("With no defence, 2 heads leaked in")
+    assert found.summary()[0].startswith("With no defence, an exact method made a working copy")
     assert "sliding window" in found.rows[0].detail
-    assert "estimated error of <0.0001%" in found.rows[0].detail
+    assert found.rows[0].closest_error < 1e-6
     assert "max_length" not in found.rows[0].detail
 
 
@@ -279,7 +299,7 @@ def test_a_limit_that_only_misleads_the_first_queries_is_not_recommended():
     found = quiet(lambda X: target(np.clip(X, -4, 4)), 8, max_norm=[12])
     assert (found.verdict, found.recommended) == ("leaks", ())
     assert (found.rows[1].outcome, found.rows[1].finding) == ("not attempted", "no conclusion")
-    assert "short inputs" in found.rows[1].reason
+    assert "misled" in found.rows[1].detail
 
 
 def test_the_command_line(tmp_path, monkeypatch):
@@ -287,7 +307,7 @@ def test_the_command_line(tmp_path, monkeypatch):
     Attention.random(3, 2, rng=0).save("hidden.safetensors")
     np.save("inputs.npy", np.ones((2, 5, 3)))
     found = run_json(
-        "audit hidden.safetensors -o a.html --max-queries 200,5000 --inputs inputs.npy"
+        "audit hidden.safetensors -o a.html --max-queries 200,5000 --inputs inputs.npy --steps 0"
     )
     assert [row["outcome"] for row in found["rows"]] == ["recovered", "not recovered", "recovered"]
     assert f"{found['rows'][0]['queries']:,}" in (tmp_path / "a.html").read_text(encoding="utf-8")

@@ -12,45 +12,39 @@ from reference import Counted, multihead, oracle, weights
 from test_audit import quiet
 from test_blocks import D, encoder_layer
 
-from headwise import Attention, Row, from_torch
+from headwise import Attention, from_torch
 from headwise.arrays import rounded_to
-from headwise.auditing.advice import advice, budgets, cheapest
 from headwise.auditing.choices import chosen_settings
 from headwise.auditing.cost import estimate
-from headwise.auditing.judging import without_luck
 from headwise.auditing.settings import Setting
 
 
 @pytest.mark.parametrize("block", [True, None])
-def test_a_block_leaks_through_its_norm_until_raw_inputs_are_limited(block):
+def test_a_block_leaks_through_its_norm_and_a_limit_that_bars_the_exact_method_is_no_defence(block):
     counted = Counted(from_torch(encoder_layer()))
     found = quiet(counted, D, block=block, max_norm=[6, 24])
     assert (found.verdict, found.block, found.heads) == ("leaks", True, 2)
     assert found.queries == counted.queries
-    assert [row.outcome for row in found.rows] == ["recovered", *["not recovered"] * 2]
-    assert [row.setting for row in found.recommended] == ["Token norms up to 24"]
+    assert [row.outcome for row in found.rows] == ["recovered", *["not attempted"] * 2]
+    assert found.recommended == ()
     notes = " ".join(found.notes())
     assert "LayerNorm before the attention is no defence" in notes
-    assert "A limit on raw inputs is a defence" in notes
-    assert "refusing, or scaling down" in found.advice()[1]
-    assert "measured on random inputs" in found.advice()[2]
 
 
 def test_a_limit_on_a_block_is_named_though_no_model_passes():
     found = quiet(from_torch(encoder_layer()), D, block=True, max_norm=[20], limit=800)
     assert (found.verdict, found.recommended) == ("no conclusion", ())
-    assert (found.rows[1].outcome, found.rows[1].finding) == ("not recovered", "no conclusion")
-    assert "need larger inputs" in found.summary()[1]
+    assert (found.rows[1].outcome, found.rows[1].finding) == ("not attempted", "no conclusion")
+    assert "huge tokens" in found.rows[1].detail
 
 
 def test_what_a_norm_after_needs_is_named():
     X = np.random.default_rng(0).standard_normal((9, 4, 8))
     sweep = {"noise": [1e-3], "max_norm": [16], "combined": True, "inputs": X}
     found = quiet(deployed(norm=("layer", "after"), rotary=False), 8, **sweep)
-    assert [row.finding for row in found.rows] == ["leaks", "no conclusion", "stopped", "stopped"]
+    assert [row.finding for row in found.rows] == ["leaks", *["no conclusion"] * 3]
     assert "as precise as float32's" in found.rows[1].detail
     assert "huge tokens" in found.rows[3].detail
-    assert "random inputs" not in " ".join(found.advice())
 
 
 def test_a_block_that_is_said_to_be_none_gives_no_comfort():
@@ -83,7 +77,7 @@ def test_a_module_really_computes_in_the_narrower_type():
     X = np.random.default_rng(0).standard_normal((200, 5, 8))
     target = from_torch(module)
     normal = target(X)
-    found = quiet(target, 8, dtypes=[torch.float16], inputs=X)
+    found = quiet(target, 8, sees="last", dtypes=[torch.float16], inputs=X)
     x = torch.tensor(X).half()
     with torch.no_grad():
         half = copy.deepcopy(module).half()(x[:, -1:], x, x)[0][:, 0].double().numpy()
@@ -119,14 +113,15 @@ def test_an_imitated_type_never_sends_the_function_infinity():
 
 def test_the_estimate_has_no_empty_range():
     said = estimate({Setting(max_norm=5): 1}, limit=20_000, queries=1000, seconds=1e-5)
-    assert said == "Expect about 1,000 more queries, and 1 second."
-    assert estimate({}, limit=20_000, queries=1000, seconds=1) == "Expect few more queries."
+    assert said == "Expect about 1,000 more queries from the exact methods, and 1 second."
+    assert estimate({}, limit=20_000, queries=1000, seconds=1).startswith("Expect few more")
 
 
 def test_the_estimate_allows_for_budgets_and_slow_types():
     slowdowns = {Setting(max_queries=500): 1, Setting("float16"): 20}
     said = estimate(slowdowns, limit=20_000, queries=1000, seconds=10)
-    assert said == "Expect about 3,500 to 20,000 more queries, and 10 minutes to 67 minutes."
+    assert said.startswith("Expect about 3,500 to 20,000 more queries")
+    assert said.endswith("and 10 minutes to 67 minutes.")
 
 
 def test_a_type_that_the_layer_refuses_costs_only_its_row():
@@ -146,48 +141,15 @@ def test_the_default_limits_follow_the_inputs():
     assert chosen_settings(X, True, **lists)[-1] == Setting("bfloat16", 0.1, 2)
 
 
-def row(finding, change, closest=None, **defences):
-    setting = Setting(**defences)
-    named = setting.name(imitated=False), setting.kind, setting.value
-    unused = "not recovered", "", "", None, None, None, 500, 0
-    return Row(*named, *unused, change, finding, defences, closest)
-
-
-def test_the_cheapest_setting_that_held_is_recommended():
-    rows = [
-        row("leaks", 0),
-        row("stopped", 1e-6, decimals=5),  # by luck, since a harsher one leaked
-        row("leaks", 1e-4, decimals=3, max_norm=9),
-        row("no conclusion", 1e-5, noise=1e-5),
-        row("stopped", None, dtype="float16"),
-        row("stopped", 0.05, decimals=1),
-        row("stopped", 0.02, closest=0.2, noise=0.01),
-        row("stopped", 0.02, noise=0.01, max_norm=9),
-        row("stopped", 0, max_queries=1000),
-        row("stopped", 0, max_queries=100),
-        row("leaks", 0.002, noise=0.001),
-    ]
-    rows = without_luck(rows)
-    assert rows[1].finding == "no conclusion"
-    assert (cheapest(rows), budgets(rows)) == ([rows[6]], [rows[8]])
-    best, margin, averaging, budget, warning = advice(rows)
-    assert "noise of 0.01 added, which changes outputs by 2%" in best
-    assert "20%" in margin
-    assert "About 50,000 queries" in averaging
-    assert "at most 1,000 queries" in budget
-    assert "no proof" in warning
-    assert "none is recommended" in advice(rows[:4])[0]
-    assert "may ruin the model" in advice([rows[0], row("stopped", 0.4, decimals=0)])[1]
-
-
 @pytest.mark.parametrize("flag", ["--block", "--part block"])
 def test_a_block_on_the_command_line(flag, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     saved("gpt2", "host", hidden_size=32, num_attention_heads=2)
     sweep = "--combined dtype=bfloat16,max-norm=6"
-    found = run_json(f"audit host {flag} --dtype float64 {sweep} --seed 0")
+    found = run_json(f"audit host {flag} --dtype float64 {sweep} --steps 0 --seed 0")
     assert (found["verdict"], found["block"], found["heads"]) == ("leaks", True, 2)
-    assert found["recommended"] == ["Computing in bfloat16 + token norms up to 6"]
+    assert found["recommended"] == []
+    assert found["rows"][1]["setting"] == "Computing in bfloat16 + token norms up to 6"
 
 
 def test_a_read_out_keeps_the_real_type(tmp_path, monkeypatch):
@@ -196,6 +158,6 @@ def test_a_read_out_keeps_the_real_type(tmp_path, monkeypatch):
         "import torch\ntorch.manual_seed(0)\nlayer = torch.nn.MultiheadAttention(3, 1)"
     )
     sweep = "--dtypes float16 --max-queries 100 --combined harshest"
-    found = run_json(f"audit mine.py:layer --scalar {sweep}")
+    found = run_json(f"audit mine.py:layer --scalar --steps 0 {sweep}")
     assert (found["outputs"], found["imitated"], found["seed"]) == (1, False, 0)
     assert found["rows"][-1]["setting"] == "Computing in float16 + at most 100 queries"

@@ -22,7 +22,8 @@ ALLOWED = {
     "recovery": {"models", "oracle", "probing", "learners", "checking"},
     "sweeping": {"models", "oracle", "learners", "recovery"},
     "paper": {"models", "oracle", "probing", "learners", "checking", "recovery", "sweeping"},
-    "auditing": {"models", "oracle", "probing", "learners", "recovery"},
+    "imitation": set(),
+    "auditing": {"models", "oracle", "adapters", "probing", "learners", "recovery", "imitation"},
     "cli": {
         "models",
         "oracle",
@@ -76,13 +77,13 @@ def test_only_an_access_leads_to_the_oracle(folder):
     assert not [name for name in imports(SOURCE / folder) if name.startswith(banned)]
 
 
-def test_heavy_libraries_stay_in_the_adapters():
+def test_heavy_libraries_stay_in_the_adapters_and_imitation():
     users = {
         file.relative_to(SOURCE).as_posix()
         for file in SOURCE.rglob("*.py")
         if any(name.startswith(("torch", "transformers", "onnx")) for name in imports(file))
     }
-    assert {name for name in users if not name.startswith("adapters/")} == {
+    assert {name for name in users if not name.startswith(("adapters/", "imitation/"))} == {
         "models/torch_modules.py"
     }
 

@@ -3,6 +3,7 @@
 from headwise.adapters.onnx import from_onnx
 from headwise.adapters.pretrained import from_pretrained
 from headwise.adapters.substitution import substitute
+from headwise.adapters.texts import activations
 from headwise.adapters.torch import from_torch
 from headwise.adapters.weights import read_weights
 from headwise.auditing.findings import Audit
@@ -60,6 +61,7 @@ __all__ = [
     "Separation",
     "Setback",
     "Transformer",
+    "activations",
     "audit",
     "compare",
     "distance",

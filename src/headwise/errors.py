@@ -58,3 +58,11 @@ class OutsideDomain(Setback):
 
 class Overflow(Setback):
     """The oracle's answers to very large tokens are not finite."""
+
+
+def without_frames(error: Exception) -> Exception:
+    """The error without its traceback, which would keep a failed run's arrays in memory."""
+    link: BaseException | None = error
+    while link:
+        link = link.with_traceback(None).__context__
+    return error

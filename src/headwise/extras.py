@@ -12,11 +12,15 @@ EXTRAS = {
 }
 
 
-def require(*libraries: str) -> None:
+def installed(library: str) -> bool:
+    return find_spec(library) is not None
+
+
+def require(*libraries: str, extra: str | None = None) -> None:
     for library in libraries:
-        if find_spec(library) is None:
+        if not installed(library):
             raise ModuleNotFoundError(
                 f"This needs {library}, which is not installed. "
-                f'In a clone of headwise, run: pip install ".[{EXTRAS[library]}]"',
+                f'In a clone of headwise, run: pip install ".[{extra or EXTRAS[library]}]"',
                 name=library,
             )

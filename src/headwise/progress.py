@@ -14,9 +14,10 @@ if TYPE_CHECKING:
 class Progress:
     """What a `progress` callback gets after each batch."""
 
-    stage: str  # "probe", "learn", "check", or a Transformer's "units"
+    stage: str  # "probe", "learn", "check", a Transformer's "units", or an audit's "imitate"
     queries: int  # asked so far
     expected: int | None  # an estimate of the total, once there is one
+    trained: float | None = None  # while a copy is in training, the share of its steps so far
 
 
 Reporter = Callable[[Progress], object]
@@ -67,13 +68,16 @@ def _run_bar(runs: int) -> Iterator[Callback]:
 
 
 def _query_bar() -> Iterator[Reporter]:
-    with _bar("{task.completed:,.0f} queries,") as bar:
-        task = bar.add_task("probe", total=None)
+    with _bar("{task.fields[queries]:,} queries,") as bar:
+        task = bar.add_task("probe", total=None, queries=0)
 
         def show(now: Progress) -> None:
             # A bar that reaches its total stops its clock for good, and the total is a guess.
             total = now.expected and max(now.expected, now.queries + 1)
-            bar.update(task, description=now.stage, completed=now.queries, total=total)
+            done, total = (now.queries, total) if now.trained is None else (now.trained, 1)
+            bar.update(
+                task, description=now.stage, completed=done, total=total, queries=now.queries
+            )
 
         yield show
         bar.update(task, total=bar.tasks[0].completed)

@@ -72,6 +72,12 @@ def keep_last(axis: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].narrow(axis, -1, 1)
 
 
+def drop_keep_last(module: nn.Module) -> None:
+    for hooks in (part._forward_pre_hooks for part in module.modules()):
+        for key in [key for key, x in hooks.items() if getattr(x, "func", None) is keep_last]:
+            del hooks[key]
+
+
 def is_unchanged(block: nn.Module) -> bool:
     """Whether every part is a library's own, with no hook or patch that might mix positions."""
     return all(

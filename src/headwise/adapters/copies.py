@@ -49,6 +49,11 @@ class Copy:
             for x in (*found, *methods)
         )
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that are the copy's own, registered with a module or not."""
+        return [x for x in self._parts if isinstance(x, Tensor)]
+
     def prepare(self, dtype: torch.dtype | None, device: torch.device | None) -> None:
         """Turn training off, and convert every real tensor, registered with a module or not."""
         modules = [x for x in self._parts if isinstance(x, nn.Module)]
@@ -56,9 +61,8 @@ class Copy:
             if module.training:
                 module.eval()
         self.module.eval()
-        loose = [x for x in self._parts if isinstance(x, Tensor)]
         # `Module.to` would miss the loose ones, and drop the imaginary part of complex ones.
-        for x in (*loose, *self.module.parameters(), *self.module.buffers()):
+        for x in (*self.tensors, *self.module.parameters(), *self.module.buffers()):
             x.requires_grad_(False)
             if dtype or device:
                 x.data = x.data.to(device, dtype if x.is_floating_point() else None)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Affine = tuple[Tensor, Tensor | None]  # a weight (out, in) and a bias
+LAST, EVERY = slice(-1, None), slice(None)  # the positions whose outputs are wanted
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Projections:
 @dataclass(frozen=True)
 class Family:
     classes: tuple[str, ...]  # exact names: a look-alike may add what these projections omit
-    forward: Callable[..., Tensor]  # (batch, n, d) to the last token's output
+    forward: Callable[..., Tensor]  # (batch, n, d) to the outputs at LAST or EVERY
     projections: Callable[[Any], Projections]
     rotary: bool = False
     last: str | None = None  # the output projection, where nothing after it needs every position
@@ -70,30 +71,30 @@ def _linears(width: str, *names: str, inside: str = "") -> Callable[[Any], Proje
     return read
 
 
-def _run_last(module: Any, x: Tensor, **keywords: Any) -> Tensor:
+def _run(module: Any, x: Tensor, at: slice, **keywords: Any) -> Tensor:
     output: Tensor = module(x, **keywords)[0]
-    return output[:, -1]
+    return output[:, at]
 
 
-def _run_multihead(module: Any, x: Tensor) -> Tensor:
+def _run_multihead(module: Any, x: Tensor, at: slice) -> Tensor:
     axis = int(module.batch_first)
-    x = x if module.batch_first else x.transpose(0, 1)
+    x = x.movedim(1, axis)
     # The other queries can be left out only if nothing has been added that might look at them.
-    query = x.narrow(axis, -1, 1) if _is_bare(module) else x
+    query = x.narrow(axis, -1, 1) if at == LAST and _is_bare(module) else x
     output: Tensor = module(query, x, x, need_weights=False)[0]
-    return output.select(axis, -1)
+    return output.movedim(axis, 1)[:, at]
 
 
-def _run_bert(module: Any, x: Tensor) -> Tensor:
+def _run_bert(module: Any, x: Tensor, at: slice, **keywords: Any) -> Tensor:
     """Leaves out the residual and the LayerNorm that the module's own forward adds."""
-    mixed, dense = module.self(x)[0], module.output.dense
-    output: Tensor = dense(mixed[:, -1]) if _is_bare(dense) else dense(mixed)[:, -1]
+    mixed, dense = module.self(x, **keywords)[0], module.output.dense
+    output: Tensor = dense(mixed[:, at]) if _is_bare(dense) else dense(mixed)[:, at]
     return output
 
 
 def _whole_bert(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     inner = module.output.dense(module.self(x)[0])
-    return _run_last(module, x), module.output.LayerNorm(inner + x)[:, -1]
+    return _run(module, x, LAST), module.output.LayerNorm(inner + x)[:, LAST]
 
 
 def _thirds(weight: Tensor, bias: Tensor | None) -> list[Affine]:
@@ -130,7 +131,7 @@ _PROJ = _linears("head_dim", "q_proj", "k_proj", "v_proj", "o_proj")
 
 FAMILIES = (
     Family(("MultiheadAttention",), _run_multihead, _multihead),
-    Family(("GPT2Attention",), _run_last, _gpt2, last="c_proj"),
+    Family(("GPT2Attention",), _run, _gpt2, last="c_proj"),
     Family(
         ("BertAttention", "RobertaAttention", "XLMRobertaAttention", "ElectraAttention"),
         _run_bert,
@@ -143,24 +144,24 @@ FAMILIES = (
     ),
     Family(
         ("DistilBertSelfAttention",),
-        _run_last,
+        _run,
         _linears("attention_head_size", "q_lin", "k_lin", "v_lin", "out_lin"),
     ),
-    Family(("ViTAttention",), _run_last, _PROJ, last="o_proj"),
+    Family(("ViTAttention",), _run, _PROJ, last="o_proj"),
     Family(
         ("WhisperAttention",),
-        _run_last,
+        _run,
         _linears("head_dim", "q_proj", "k_proj", "v_proj", "out_proj"),
         last="out_proj",
     ),
     Family(
         ("LlamaAttention", "MistralAttention", "Qwen2Attention"),
-        _run_last,
+        _run,
         _PROJ,
         rotary=True,
         last="o_proj",
     ),
-    Family(("GPTNeoXAttention",), _run_last, _neox, rotary=True, last="dense"),
+    Family(("GPTNeoXAttention",), _run, _neox, rotary=True, last="dense"),
 )
 CLASSES = [name for family in FAMILIES for name in family.classes]
 # By `model_type`: well-known families, and the step of their attention that the formula lacks.

@@ -1,6 +1,7 @@
 """Oracles from ONNX files."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -40,5 +41,15 @@ class OnnxOracle:
         return OnnxOracle, self._arguments  # a session cannot be pickled, so a worker opens its own
 
     def __call__(self, X: Array) -> Array:
-        output = self._graph.last([X] * len(self._graph.inputs))
+        output = self._graph.outputs([X] * len(self._graph.inputs))
         return output if self._readout is None else dots(output.reshape(len(X), -1), self._readout)
+
+    def every_position(self) -> Callable[[Array], Array]:
+        """The same layer, with answers (batch, n, k), or (batch, 1, k) if it gives no more."""
+
+        def answers(X: Array) -> Array:
+            output = self._graph.outputs([X] * len(self._graph.inputs), slice(None))
+            output = output.reshape(len(X), output.shape[1] if self._graph.positions else 1, -1)
+            return output if self._readout is None else dots(output, self._readout)[..., None]
+
+        return answers

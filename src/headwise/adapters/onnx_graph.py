@@ -69,8 +69,8 @@ class Graph:
         }
         return np.asarray(self._session.run([self.output], feed)[0])
 
-    def last(self, arrays: Sequence[Array]) -> Array:
-        """The last token's output, for a batch of any size."""
+    def outputs(self, arrays: Sequence[Array], at: int | slice = -1) -> Array:
+        """Those `at` some positions, if the graph gives more than one, for a batch of any size."""
         count, outputs = len(arrays[0]), []
         size = self.batch or count
         for start in range(0, count, size):
@@ -78,5 +78,5 @@ class Graph:
             output = self.run([X[rows] for X in arrays] if self.batch else arrays)
             if output.shape[:1] != (size,):
                 raise ValueError(f"a batch of {size} gave an output of shape {output.shape}")
-            outputs.append(output[:, -1] if self.positions else output)
+            outputs.append(output[:, at] if self.positions else output)
         return np.concatenate(outputs, dtype=np.float64)[:count]

@@ -71,11 +71,11 @@ def _act_as_attention(graph: Graph) -> bool:
     """One input acts through its last token, the rest in any order, and one of two linearly."""
     rng, everything = np.random.default_rng(0), range(len(graph.inputs))
     arrays = rng.standard_normal((len(everything), 4, 3, graph.dim))
-    base = graph.last(list(arrays))
+    base = graph.outputs(list(arrays))
     rounding = max(float(np.finfo(TYPES[x.type]).eps) for x in graph.inputs) ** 0.5
 
     def change(chosen: list[int], edit: Callable[[Array], Array]) -> Array:
-        return graph.last([edit(X) if i in chosen else X for i, X in enumerate(arrays)]) - base
+        return graph.outputs([edit(X) if i in chosen else X for i, X in enumerate(arrays)]) - base
 
     def small(difference: Array) -> bool:
         return bool(np.linalg.norm(difference) <= rounding * np.linalg.norm(base))

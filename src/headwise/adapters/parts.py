@@ -8,7 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from headwise.adapters.blocks import Block, block_of, is_unchanged, keep_last, position_axis
-from headwise.adapters.families import Family, class_of, family_of, require_plain, token_dim
+from headwise.adapters.families import (
+    EVERY,
+    LAST,
+    Family,
+    class_of,
+    family_of,
+    require_plain,
+    token_dim,
+)
 from headwise.adapters.positions import Positions
 from headwise.adapters.trial import agree, gap
 
@@ -16,19 +24,24 @@ Run = Callable[[Callable[[Any, Tensor], Any]], Any]  # calls a function on the c
 
 
 class AttentionPart:
-    """`part(module, x)` maps (batch, n, dim) to the last token's output."""
+    """`part(module, x, at)` maps (batch, n, dim) to the outputs at LAST or EVERY position."""
+
+    name = "attention"
 
     def __init__(self, attention: nn.Module, family: Family, at_zero: bool) -> None:
         require_plain(attention)
         self.family, self.dim = family, token_dim(attention)
         self.positions = Positions(attention, at_zero) if family.rotary else None
 
-    def __call__(self, module: Any, x: Tensor) -> Tensor:
-        x, keywords = self.positions(x) if self.positions else (x, {})
+    def __call__(self, module: Any, x: Tensor, at: slice = LAST) -> Tensor:
+        x, keywords = self.positions(x, at) if self.positions else (x, {})
         attention = self.attention(module)
+        if at == EVERY and getattr(getattr(attention, "self", attention), "is_causal", False):
+            window = self.positions.window if self.positions else None
+            keywords["attention_mask"] = _causal_mask(x, window)
         if x.dtype == torch.float64 and getattr(attention, "reorder_and_upcast_attn", False):
             attention.reorder_and_upcast_attn = False  # GPT-2's same scores, but only in float32
-        return self._forward(module, x, keywords)
+        return self._forward(module, x, at, keywords)
 
     def attention(self, module: Any) -> Any:
         return module
@@ -42,11 +55,13 @@ class AttentionPart:
                 "module's `self` or `output.dense`."
             )
 
-    def _forward(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
-        return self.family.forward(module, x, **keywords)
+    def _forward(self, module: Any, x: Tensor, at: slice, keywords: dict[str, Any]) -> Tensor:
+        return self.family.forward(module, x, at, **keywords)
 
 
 class BlockPart(AttentionPart):
+    name = "block"
+
     def __init__(self, module: nn.Module, block: Block, family: Family, at_zero: bool) -> None:
         self.block, self.norm_first = block, block.norm_first(module)
         super().__init__(self.attention(module), family, at_zero)
@@ -67,14 +82,16 @@ class BlockPart(AttentionPart):
             for handle in handles:
                 handle.remove()
 
-    def _forward(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+    def _forward(self, module: Any, x: Tensor, at: slice, keywords: dict[str, Any]) -> Tensor:
         axis = position_axis(self.attention(module))
         output: Tensor = module(x.movedim(1, axis), *self.block.arguments, **keywords)
-        return output.select(axis, -1)
+        return output.movedim(axis, 1)[:, at]
 
 
 class SublayerPart(BlockPart):
     """The block's own attention and norm, joined by the residual."""
+
+    name = "sublayer"
 
     def finish_copy(self, copy: nn.Module, run: Run) -> None:
         if not _close(*run(self._without_network)):
@@ -83,23 +100,46 @@ class SublayerPart(BlockPart):
                 "a hook or a patched `forward` on the block, which the sublayer would leave out."
             )
 
-    def _forward(self, module: Any, x: Tensor, keywords: dict[str, Any]) -> Tensor:
+    def _forward(self, module: Any, x: Tensor, at: slice, keywords: dict[str, Any]) -> Tensor:
         norm = module.get_submodule(self.block.norm)
-        attend = partial(self.family.forward, self.attention(module), **keywords)
+        attend = partial(self.family.forward, self.attention(module), at=at, **keywords)
         if self.norm_first:
-            return x[:, -1] + attend(norm(x))
-        output: Tensor = norm(x[:, -1:] + attend(x)[:, None])
-        return output[:, -1]
+            return x[:, at] + attend(norm(x))
+        output: Tensor = norm(x[:, at] + attend(x))
+        return output
 
     def _without_network(self, module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         """The block's output while its network adds nothing, and the same from the sublayer."""
         found = self(module, x)
         if not self.norm_first:
-            found = module.get_submodule(self.block.network_norm)(found[:, None])[:, -1]
+            found = module.get_submodule(self.block.network_norm)(found)
         end = module.get_submodule(self.block.network_end)
         with end.register_forward_hook(lambda _, __, y: torch.zeros_like(y)):
-            x, keywords = self.positions(x) if self.positions else (x, {})
-            return super()._forward(module, x, keywords), found
+            x, keywords = self.positions(x, LAST) if self.positions else (x, {})
+            return super()._forward(module, x, LAST, keywords), found
+
+
+class StackPart:
+    """Consecutive blocks, which an `nn.ModuleList` holds."""
+
+    def __init__(self, parts: list[AttentionPart]) -> None:
+        self._parts, self.dim, self.positions = parts, parts[0].dim, parts[0].positions
+
+    def __call__(self, module: Any, x: Tensor, at: slice = LAST) -> Tensor:
+        for part, block in zip(self._parts, module, strict=True):
+            x = part(block, x, EVERY)
+        return x[:, at]
+
+    def finish_copy(self, copy: nn.Module, run: Run) -> None:
+        """Each block runs whole, so nothing is assumed of it."""
+
+
+def _causal_mask(x: Tensor, window: int | None) -> Tensor:
+    """What the host adds to the scores. The last position needs none, as it sees every token."""
+    places = torch.arange(n := x.shape[1], device=x.device)
+    distances = places[:, None] - places
+    hidden = (distances < 0) | (distances >= (window or n))
+    return x.new_zeros(1, 1, n, n).masked_fill(hidden, -torch.inf)
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headwise.adapters.families import Affine, forward_owner
+from headwise.adapters.families import LAST, Affine, forward_owner
 
 
 class Positions:
@@ -31,10 +31,10 @@ class Positions:
         owner = attention.config if attention.config.model_type == "mistral" else attention
         self.window: int | None = getattr(owner, "sliding_window", None)
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        """The tokens that the last one attends to, and the keywords that give their positions."""
+    def __call__(self, x: Tensor, at: slice) -> tuple[Tensor, dict[str, Any]]:
+        """The tokens that those `at` attend to, and the keywords that give their positions."""
         places = torch.arange(x.shape[1], device=x.device)[None] * (not self.at_zero)
-        if self.window:
+        if self.window and at == LAST:
             x, places = x[:, -self.window :], places[:, -self.window :]
         # Some types remember the longest sequence so far, so each call starts from a new copy.
         config = self._embedding.config

@@ -36,7 +36,7 @@ PLACES = {
 
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
-    layer: int = 0,
+    layer: int | range = 0,
     *,
     part: str = "attention",
     readout: ArrayLike | None = None,
@@ -45,28 +45,50 @@ def from_pretrained(
 ) -> TorchOracle:
     """An oracle for one layer of a Hugging Face model, counted from 0.
 
-    `part` is "attention", "sublayer" (with its norm and residual) or "block". The other keywords
-    are as in `from_torch`. A repository's own code is never run.
+    `part` is "attention", "sublayer" (with its norm and residual) or "block". With "block", `layer`
+    may be a range of consecutive layers. The other keywords are as in `from_torch`. A repository's
+    own code is never run.
     """
     require("transformers", "torch")
-    dtype = None if dtype is None else float_type(dtype)
-    block = saved_block(name_or_folder, layer, part_name(part), is_zero(positions))
-    return from_torch(block, part=part, readout=readout, dtype=dtype, positions=positions)
+    import torch
+
+    from headwise.adapters.parts import StackPart, choose
+
+    asked = None if dtype is None else float_type(dtype)
+    layers, part, at_zero = consecutive(layer), part_name(part), is_zero(positions)
+    if layers[1:] and part != "block":
+        raise ValueError('Several layers run as whole blocks: pass part="block" (--part block).')
+    model = saved_model(name_or_folder, layers, part, at_zero)
+    blocks = torch.nn.ModuleList(block_in(model, x) for x in layers)
+    if not layers[1:]:
+        return from_torch(blocks[0], part=part, readout=readout, dtype=asked, positions=positions)
+    parts = [known for block in blocks if (known := choose(block, part, at_zero)[1])]
+    return TorchOracle(blocks, StackPart(parts), readout, asked)
 
 
-def saved_block(
-    name_or_folder: str | os.PathLike[str], layer: int, part: str, at_zero: bool
-) -> torch.nn.Module:
-    """One block, with `part` of it exactly as it was saved, or a `ValueError` or an `OSError`."""
+def consecutive(layer: object) -> range:
+    if not isinstance(layer, range):
+        return range(first := whole("layer", layer, 0), first + 1)
+    if not layer or layer.start < 0 or layer.step != 1:
+        raise ValueError(
+            f"layer must hold one or more consecutive layers, as range(0, 2) does, not {layer}"
+        )
+    return layer
+
+
+def saved_model(
+    name_or_folder: str | os.PathLike[str], layers: range, part: str, at_zero: bool
+) -> Any:
+    """The base model, with `part` of these layers as saved, or a `ValueError` or an `OSError`."""
     require("transformers", "torch")
-    name, layer = os.fspath(name_or_folder), whole("layer", layer, 0)
+    name = os.fspath(name_or_folder)
     looks_local = isinstance(name_or_folder, os.PathLike) or name.startswith((".", "/", "~"))
     if looks_local or name.count("/") > 1 or Path(name).is_dir():
         name = str(Path(name).expanduser())
         if not any(Path(name, x).is_file() for x in ("config.json", "adapter_config.json")):
             raise FileNotFoundError(f"there is no folder {name} with a config.json in it")
     try:
-        return _load(name, layer, part, at_zero)
+        return _load(name, layers, part, at_zero)
     except (OSError, ValueError):
         raise
     except Exception as error:  # transformers raises many types for a bad value in a file
@@ -92,7 +114,12 @@ def block_path(kind: str, layer: int) -> str:
     return PLACES[kind].format(layer).rpartition(".")[0]
 
 
-def _load(name: str, layer: int, part: str, at_zero: bool) -> torch.nn.Module:
+def block_in(model: Any, layer: int) -> torch.nn.Module:
+    block: torch.nn.Module = model.get_submodule(block_path(model.config.model_type, layer))
+    return block
+
+
+def _load(name: str, layers: range, part: str, at_zero: bool) -> Any:
     import torch
     from transformers import AutoConfig, AutoModel
 
@@ -102,31 +129,31 @@ def _load(name: str, layer: int, part: str, at_zero: bool) -> torch.nn.Module:
     # Read as plain data first, so that any other family gets our message and not a prompt.
     fields = saved.read_fields(name)
     require_supported(name, kind := fields.get("model_type"))
-    saved.require_known_fields(name, fields, layer, at_zero)
+    saved.require_known_fields(name, fields, layers, at_zero)
     tensors = saved.read_headers(name, fields)
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     if config.model_type != kind:
         raise ValueError(f"{name} loads as the unsupported model type {config.model_type!r}.")
-    require_layer(name, config, layer)
+    require_layer(name, config, layers[-1])
     saved.require_room(name, config, tensors)
     with torch.device("cpu") if torch.empty(0).is_meta else nullcontext():
         model, report = AutoModel.from_pretrained(
             name,
             trust_remote_code=False,
             attn_implementation="sdpa",
-            dtype=saved.exact_type(name, config, tensors, layer, part),
+            dtype=saved.exact_type(name, config, tensors, layers, part),
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
         )
-    attention, place = PLACES[config.model_type].format(layer), block_path(config.model_type, layer)
-    module: torch.nn.Module = model.get_submodule(place)
-    block = block_of(module)
-    assert block
-    needed = {
-        "attention": [attention],
-        "sublayer": [attention, f"{place}.{block.norm}"],
-        "block": [place],
-    }
-    for path in needed[part]:
-        saved.require_all_loaded(name, fields, report, path)
-    return module
+    for layer in layers:
+        attention = PLACES[config.model_type].format(layer)
+        place, block = block_path(config.model_type, layer), block_of(block_in(model, layer))
+        assert block
+        needed = {
+            "attention": [attention],
+            "sublayer": [attention, f"{place}.{block.norm}"],
+            "block": [place],
+        }
+        for path in needed[part]:
+            saved.require_all_loaded(name, fields, report, path)
+    return model

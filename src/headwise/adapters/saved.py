@@ -57,14 +57,16 @@ def read_fields(name: str) -> dict[str, Any]:
     return PretrainedConfig.get_config_dict(name)[0]
 
 
-def require_known_fields(name: str, fields: dict[str, Any], layer: int, at_zero: bool) -> None:
+def require_known_fields(name: str, fields: dict[str, Any], layers: range, at_zero: bool) -> None:
     for key in ("quantization_config", "quantization", "compression_config"):
         if fields.get(key):
             raise ValueError(f"{name} is quantised: its config.json has a `{key}`. {YOURSELF}")
-    if heads := (fields.get("pruned_heads") or {}).get(str(layer)):
-        raise ValueError(
-            f"Layer {layer} of {name} has pruned heads, {heads}, which transformers cannot load."
-        )
+    for layer, heads in (fields.get("pruned_heads") or {}).items():
+        if heads and int(layer) in layers:
+            raise ValueError(
+                f"Layer {layer} of {name} has pruned heads, {heads}, which transformers cannot "
+                "load."
+            )
     known = AutoConfig.for_model(fields["model_type"]).to_dict()
     translated = ROTARY | PARTIAL_ROTARY.get(fields["model_type"], set())
     for key, value in fields.items():
@@ -127,10 +129,10 @@ def require_room(name: str, config: PretrainedConfig, tensors: dict[str, Tensor]
 
 
 def exact_type(
-    name: str, config: PretrainedConfig, tensors: dict[str, Tensor], layer: int, part: str
+    name: str, config: PretrainedConfig, tensors: dict[str, Tensor], layers: range, part: str
 ) -> torch.dtype | str:
     """The config's type, or a finer one if that would round the part's saved weights."""
-    inside = re.compile(rf"\.{layer}\.{TENSORS[part]}$")
+    inside = re.compile(rf"\.({'|'.join(map(str, layers))})\.{TENSORS[part]}$")
     types = {key: x.dtype for key, x in tensors.items() if inside.search(key)}
     for key, dtype in types.items():
         if dtype not in FLOATS:

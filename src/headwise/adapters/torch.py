@@ -19,11 +19,16 @@ from headwise.extras import require
 if TYPE_CHECKING:
     import torch
 
-    from headwise.adapters.parts import AttentionPart
+    from headwise.adapters.parts import AttentionPart, StackPart
+    from headwise.models.attention import Attention
 
     Forward = Callable[[Any, torch.Tensor], Any]
 
 PARTS = ("attention", "sublayer", "block")
+REAL_TOKENS = (
+    "A target takes real-valued tokens (batch, n, dim), so pass the layers that follow the "
+    "embedding."
+)
 
 
 def from_torch(
@@ -66,9 +71,8 @@ def from_torch(
             "only, and not with `call`"
         )
     if not (known or call) and class_of(module).__module__.startswith("transformers."):
-        raise unsupported(
-            module, "For one layer of a whole model, use from_pretrained. Or else pass `call`."
-        )
+        whole_model = "A whole model takes token ids, and from_pretrained gives its layers."
+        raise unsupported(module, f"{whole_model} Or else pass `call`.")
     dim = None if dim is None or known else whole("dim", dim, 1)
     dtype = None if dtype is None else float_type(dtype)
     return TorchOracle(module, known, readout, dtype, dim, call=call)
@@ -80,7 +84,7 @@ class TorchOracle:
     def __init__(
         self,
         original: torch.nn.Module,
-        part: AttentionPart | None,
+        part: AttentionPart | StackPart | None,
         readout: ArrayLike | None,
         dtype: torch.dtype | None,
         dim: int | None = None,
@@ -96,7 +100,7 @@ class TorchOracle:
         if any(x.is_meta for x in tensors):
             raise ValueError("The module has weights on the meta device, which holds no values.")
         like = next((x for x in tensors if x.is_floating_point()), torch.empty(0, device="cpu"))
-        self._part, self._call, self._own, self._device = part, call, like.dtype, like.device
+        self._part, self._call, self._own, self.device = part, call, like.dtype, like.device
         positions = part.positions if part else None
         self.at_position_zero = bool(positions and positions.at_zero)
         if positions and like.dtype == torch.float64:
@@ -104,14 +108,15 @@ class TorchOracle:
         self._asked: torch.dtype | None = None
         self._default = None if part else torch.get_default_dtype()
         self._readout = None if readout is None else real_array("readout", readout)
-        self._every_position: bool | None = None
+        self._per_position: bool | None = None  # whether the module gives every position's output
+        self._every = False  # and whether this oracle does
         self.dim = part.dim if part else dim or _input_width(original)
         with torch.inference_mode(False), torch.no_grad(), plain_settings(like.device):
             copied = Copy(original)
             self._module, self._compiled = copied.module, copied.compiled
             X = self._confirm_copy(original)
             copied.prepare(dtype, device)
-            self._asked, self._device = dtype, device or like.device
+            self._asked, self.device = dtype, device or like.device
             if dtype in (torch.float32, torch.float64) and not part:
                 self._default = dtype  # for the tensors that a forward makes without naming a type
             if X is not None:
@@ -121,13 +126,39 @@ class TorchOracle:
         output: Array = self.run(X).cpu().double().numpy()
         if self._readout is None:
             return output
-        output = output.reshape(len(output), -1)
-        readout_vector(self._readout, output.shape[1])
+        output = output.reshape(*output.shape[: 1 + self._every], -1)
+        readout_vector(self._readout, output.shape[-1])
         # Not a BLAS call, whose idle threads would spin and slow the layer's own.
-        return dots(output, self._readout)
+        read = dots(output, self._readout)
+        return read[..., None] if self._every else read
+
+    def every_position(self) -> TorchOracle:
+        """The same layer, with answers (batch, n, k), or (batch, 1, k) if it gives no more."""
+        from headwise.adapters.blocks import drop_keep_last
+
+        twin = self._twin(None)
+        twin._every = True
+        drop_keep_last(twin._module)
+        return twin
+
+    @property
+    def is_one_layer(self) -> bool:
+        """Whether it is one supported layer or block, with nothing round it."""
+        from headwise.adapters.parts import AttentionPart
+
+        return isinstance(self._part, AttentionPart)
+
+    def layers(self) -> list[Attention]:
+        """The true attention of each block whose weights can be read. No learner may call this."""
+        from headwise.adapters.weights import layers_in
+
+        return layers_in(self, self.every_position()._module, self._readout)
 
     def in_type(self, dtype: object) -> TorchOracle:
         """The same layer, with its weights converted to another type, and computing in it."""
+        return self._twin(float_type(dtype))
+
+    def _twin(self, dtype: torch.dtype | None) -> TorchOracle:
         import torch
 
         from headwise.adapters.copies import Copy
@@ -135,14 +166,14 @@ class TorchOracle:
         twin = copy(self)
         with torch.inference_mode(False):
             converted = Copy(self._module)
-            converted.prepare(asked := float_type(dtype), None)
-        twin._module, twin._asked = converted.module, asked
-        if self._default and asked in (torch.float32, torch.float64):
-            twin._default = asked
+            converted.prepare(dtype, None)
+        twin._module, twin._asked = converted.module, dtype or self._asked
+        if self._default and dtype in (torch.float32, torch.float64):
+            twin._default = dtype
         return twin
 
     def run(self, X: Array, forward: Forward | None = None) -> Any:
-        """The last token's output as a tensor, or what `forward(copy, tokens)` returns."""
+        """The output as a tensor, or what `forward(copy, tokens)` returns."""
         import torch
 
         with torch.inference_mode():
@@ -153,18 +184,18 @@ class TorchOracle:
 
         from headwise.adapters.settings import InType, plain_settings
 
-        forward = forward or self._part or self._plain
+        forward = forward or self._forward
         with (
-            plain_settings(self._device, self._default, self._compiled),
+            plain_settings(self.device, self._default, self._compiled),
             InType(self._asked, self._own) if self._asked else nullcontext(),
         ):
             dtype = self._asked or self._own
-            return forward(module, torch.tensor(X, dtype=dtype, device=self._device))
+            return forward(module, torch.tensor(X, dtype=dtype, device=self.device))
 
     def _try(self, module: torch.nn.Module, X: Array, forward: Forward | None = None) -> Any:
         from headwise.adapters.trial import restored
 
-        with restored(module, self._device):
+        with restored(module, self.device):
             return self._run(module, X, forward)
 
     def _confirm_copy(self, original: torch.nn.Module) -> Array | None:
@@ -187,36 +218,58 @@ class TorchOracle:
             if output.shape == X[:, -1].shape and _has_norm(original, width):
                 self.dim = width  # a block, whose network's width is not the tokens'
             return X
+        self._refuse_token_ids(original)
         return None
+
+    def _refuse_token_ids(self, original: torch.nn.Module) -> None:
+        """For a module that has failed on real-valued tokens."""
+        ids = np.zeros((2, 3))
+        try:
+            self._try(original, ids, lambda module, x: self._called(module, x.long()))
+        except Exception:
+            return
+        raise ValueError(f"This module takes token ids. {REAL_TOKENS}")
 
     def _confirm_prepared(self, original: torch.nn.Module, X: Array) -> None:
         from headwise.adapters.trial import require_independent, restored
 
-        with restored(self._module, self._device):
-            require_independent(original, self._device, partial(self._run, self._module, X))
-        self._every_position = None  # the trial's width may have been a guess
+        with restored(self._module, self.device):
+            require_independent(original, self.device, partial(self._run, self._module, X))
+        self._per_position = None  # the trial's width may have been a guess
         if self._part:
             readout_vector(self._readout, self._try(self._module, X).shape[-1])
             self._part.finish_copy(self._module, partial(self._try, self._module, X))
 
+    def _forward(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+        from headwise.adapters.families import EVERY
+
+        if self._part:
+            return self._part(module, x, EVERY) if self._every else self._part(module, x)[:, 0]
+        y = self._plain(module, x)
+        if self._per_position is None:
+            # (batch, n) may be a scalar at every position, or a vector that is n wide by chance.
+            unsure = y.shape == x.shape[:2]
+            self._per_position = y.ndim == 3 or (
+                unsure and self._plain(module, x[:, :1]).shape != y.shape
+            )
+            if unsure and x.shape[1] == 1:  # and then either reading is right
+                self._per_position = None
+        if not self._every:
+            return y[:, -1] if self._per_position else y
+        y = y if self._per_position else y[:, None]
+        return y[..., None] if y.ndim == 2 else y
+
+    def _called(self, module: torch.nn.Module, x: torch.Tensor) -> Any:
+        return self._call(module, x) if self._call else module(x)
+
     def _plain(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
         import torch
 
-        def run(x: torch.Tensor) -> torch.Tensor:
-            y = self._call(module, x) if self._call else module(x)
-            output = y[0] if isinstance(y, tuple | list) else y
-            if not isinstance(output, torch.Tensor):
-                raise OracleError(f"The module must return a tensor, not {type(output).__name__}.")
-            return output
-
-        y = run(x)
-        if self._every_position is None:
-            # (batch, n) may be a scalar at every position, or a vector that is n wide by chance.
-            unsure = y.shape == x.shape[:2]
-            self._every_position = y.ndim == 3 or (unsure and run(x[:, :1]).shape != y.shape)
-            if unsure and x.shape[1] == 1:  # and then either reading is right
-                self._every_position = None
-        return y[:, -1] if self._every_position else y
+        y = self._called(module, x)
+        output = y[0] if isinstance(y, tuple | list) else y
+        if not isinstance(output, torch.Tensor):
+            raise OracleError(f"The module must return a tensor, not {type(output).__name__}.")
+        return output
 
 
 def _input_width(module: torch.nn.Module) -> int | None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headwise.adapters.pretrained import saved_block
+from headwise.adapters.pretrained import block_in, saved_model
 from headwise.adapters.torch import TorchOracle, is_zero, part_name
-from headwise.arguments import readout_vector
+from headwise.arguments import readout_vector, whole
 from headwise.arrays import Array
 from headwise.extras import require
 from headwise.models.attention import Attention, wrap
@@ -57,7 +57,8 @@ def read_weights(
 
     part, at_zero = part_name(part), is_zero(positions)
     if isinstance(module_or_name, str | os.PathLike):
-        module = saved_block(module_or_name, layer, part, at_zero)
+        layers = range(whole("layer", layer, 0), layer + 1)
+        module = block_in(saved_model(module_or_name, layers, part, at_zero), layer)
     elif layer != 0:
         raise ValueError("`layer` goes with a model's name or folder; a module is one layer")
     else:
@@ -77,13 +78,13 @@ def read_weights(
     trials = [scales * rng.standard_normal((len(scales), n, oracle.dim or 0)) for n in LENGTHS]
     # This comes first, since pruning and `weight_norm` bring `weight` up to date in a forward pass.
     answers = [oracle(X) for X in trials]
-    whole = oracle.run(trials[0], lambda copy, _: _layer(known, copy))
+    read = oracle.run(trials[0], lambda copy, _: _layer(known, copy))
     for X, expected in zip(trials, answers, strict=True):
-        _confirm(wrap(whole, scalar=False)(X), expected)
+        _confirm(wrap(read, scalar=False)(X), expected)
     if part == "block":
-        whole = replace(whole, offset=np.zeros(known.dim), of_block=True)
-    vector = readout_vector(readout, len(whole.offset))
-    return wrap(whole, scalar=False) if vector is None else wrap(whole.projected(vector[:, None]))
+        read = replace(read, offset=np.zeros(known.dim), of_block=True)
+    vector = readout_vector(readout, len(read.offset))
+    return wrap(read, scalar=False) if vector is None else wrap(read.projected(vector[:, None]))
 
 
 def _confirm(found: Array, expected: Array) -> None:
@@ -119,3 +120,22 @@ def _layer(part: AttentionPart, module: torch.nn.Module) -> Layer:
         norm = module.get_submodule(part.block.norm)
         layer = with_norm(layer, read_norm(norm, part.norm_first, part.dim))
     return replace(layer, at_position_zero=bool(positions and positions.at_zero))
+
+
+def layers_in(oracle: TorchOracle, module: torch.nn.Module, readout: Any) -> list[Attention]:
+    """The attention that can be read in a module of the oracle's architecture, block by block."""
+    from headwise.adapters.blocks import block_of
+    from headwise.adapters.parts import AttentionPart
+
+    def read(block: torch.nn.Module, part: str, readout: ArrayLike | None = None) -> Attention:
+        kind = block_of(block)
+        part = "sublayer" if part == "block" and kind and not kind.norm_first(block) else part
+        positions = "zero" if oracle.at_position_zero else None
+        return read_weights(block, readout=readout, part=part, positions=positions)
+
+    try:
+        if isinstance(oracle._part, AttentionPart):
+            return [read(module, oracle._part.name, readout)]
+        return [read(x, "block") for x in module.modules() if block_of(x)]
+    except (TypeError, ValueError):  # a hook or a patch makes it compute something else
+        return []

@@ -1,182 +1,160 @@
-"""The queries of an audit: one recovery under each setting, and its effect on normal inputs."""
+"""The evidence on each setting: the exact methods, then imitation, and the cost in normal use."""
 
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from headwise.arrays import Array, norm, relative
-from headwise.auditing.serving import Served, converts
+from headwise.auditing.attacks import FIRST, Attack, Imitator
+from headwise.auditing.exact import Exact, Trial
+from headwise.auditing.heads import estimated_errors, free_parameters, head_errors, merit
+from headwise.auditing.plans import Plan, plans_for
+from headwise.auditing.referee import Referee
+from headwise.auditing.rows import NEARLY, WORKING
 from headwise.auditing.settings import Setting
-from headwise.errors import BudgetExceeded, OracleError, RecoveryError
-from headwise.learners.protocol import Outline
+from headwise.errors import OracleError, without_frames
+from headwise.models.attention import Attention
 from headwise.models.base import attention_of
-from headwise.models.layer import Layer
-from headwise.oracle.calls import Oracle
 from headwise.oracle.domain import Domain
-from headwise.oracle.gateway import Gateway
-from headwise.probing.blocks import SPIKES
-from headwise.progress import Progress, Reporter, reporter
-from headwise.recovery.methods import DEFAULTS, suitable
-from headwise.recovery.result import Recovery
-from headwise.recovery.run import started
-from headwise.recovery.tasks import TASKS
+from headwise.progress import Reporter
 
+READABLE = 2**17  # tokens that the steps of the first round can read
 TIMED = 32  # queries that time one type
+STEPS, LARGE = (
+    4000,
+    500_000,
+)  # the longest round by default, and the parameters past which it shrinks
 
 
 @dataclass
-class Trial:
-    """What became of one recovery. `result` is the best model, even if it did not pass."""
-
-    setting: Setting
-    name: str
-    limit: int
-    result: Recovery | None = None
-    error: Exception | None = None
-    past_probe: bool = False
-    queries: int = 0
-    largest_norm: float = 0.0
+class Evidence:
+    trial: Trial
+    trial_error: float = math.inf  # the copy error of the trial's model
+    plans: list[Plan] = field(default_factory=list)
+    attacks: list[Attack] = field(default_factory=list)
+    error: Exception | None = None  # that kept imitation from ending
     output_change: float | None = None
 
     @property
-    def refused(self) -> bool:
-        """Whether the first answers were of a kind that no method takes."""
-        stopped = isinstance(self.error, RecoveryError) and not self.past_probe
-        return stopped and self.queries > 0 and not isinstance(self.error, BudgetExceeded)
+    def copy_error(self) -> float:
+        return min([self.trial_error, *(x.copy_error for x in self.attacks)])
 
 
 class Auditor:
-    """X holds sequences from normal use. If `block` is None, the first trial settles it."""
+    """X holds sequences from normal use. With no `imitator`, only the exact methods run."""
 
     def __init__(
-        self,
-        oracle: Oracle,
-        X: Array,
-        block: bool | None,
-        seed: int,
-        progress: bool | Reporter | None,
+        self, exact: Exact, referee: Referee, imitator: Imitator | None, X: Array, steps: int | None
     ) -> None:
-        self._oracle, self._X, self._seed, self._progress = oracle, X, seed, progress
-        self.queries = 0
-        self._normal = self._answers(Setting())
-        self.dim: int = X.shape[-1]
-        self.outputs: int = self._normal.shape[1]
-        self.block = block
-        self.trials: list[Trial] = []
+        self.exact, self.target, self.referee = exact, exact.target, referee
+        self.imitator, self._X, self._steps = imitator, X, steps
+        self._normal = self.target.ask(X)
+        self.evidence: list[Evidence] = []
+
+    @cached_property
+    def parameters(self) -> int | None:
+        """The target's, where its owner can count them."""
+        if self.imitator and (blank := self.imitator.blank):
+            return sum(tensor.numel() for _, tensor in blank.weights)
+        oracle = self.target.oracle
+        return free_parameters(attention_of(oracle)) if isinstance(oracle, Attention) else None
 
     @property
-    def reference(self) -> Recovery | None:
-        """The first model that passed the check, and has heads if any has. It judges the rest."""
-        passed = (x.result for x in self.trials if x.result and not x.error)
-        return max(passed, key=lambda result: result.model.heads > 0, default=None)
+    def size(self) -> int:
+        """The parameters, or else the fewest that the target can have: one head, or those found."""
+        dim, found = self.target.dim, self.exact.layer
+        least = free_parameters(found) if found else dim * (dim + self.target.outputs)
+        return self.parameters or least
 
     @property
-    def heads(self) -> int | None:
-        return self.reference.model.heads if self.reference else None
+    def steps(self) -> int:
+        return self._steps or max(STEPS * LARGE // max(self._student_size, LARGE), FIRST)
 
     @property
-    def layer(self) -> Layer | None:
-        """The reference's, if it has heads."""
-        return attention_of(self.reference.model) if self.reference and self.heads else None
+    def _student_size(self) -> int:
+        return max(self.size, 8 * self.target.dim**2)  # a usual block has at least so many
 
-    @property
-    def norm_after(self) -> bool:
-        return bool(self.layer and self.layer.norm and self.layer.norm.where == "after")
+    def run(self, setting: Setting, limit: int, report: Reporter) -> Evidence:
+        self.evidence.append(found := Evidence(trial := self.exact.run(setting, limit, report)))
+        if trial.result and not self.referee.affine:
+            layer = attention_of(trial.result.model).rounded
+            found.trial_error = math.inf if layer.of_block else self.referee.copy_error(layer)
+        # With no defence, heads alone do not show whether the whole target can be copied.
+        shown = found.copy_error <= WORKING or (self.exposed(trial) and setting.defences)
+        try:
+            if self.imitator and not (shown or self.referee.affine):
+                self._imitate(self.imitator, found, limit, report)
+        except OracleError as error:
+            found.error = without_frames(error)
+        found.output_change = self._change(setting)
+        return found
 
-    @property
-    def outline(self) -> Outline:
-        return Outline(self.dim, self.outputs, heads=self.heads)
+    def head_errors(self, trial: Trial) -> list[float]:
+        """Those of an exact method's heads: by the true weights, where they can be read."""
+        if not trial.result:
+            return []
+        if truth := self.target.whole_truth:
+            return head_errors(trial.result.model, truth)
+        errors = estimated_errors(trial.result, self.exact.reference)
+        # An uncertainty can show that a head is right, but never that it is wrong.
+        unknown = trial.error and not self.exact.heads and min(errors, default=1) >= NEARLY
+        return [] if unknown else errors
 
-    def run(self, setting: Setting, limit: int) -> Trial:
-        trial = self._trial(setting, limit, bool(self.block))
-        if self.block is None:
-            again = self._trial(setting, limit, block=True) if trial.refused else None
-            self.block = bool(again and again.past_probe)
-            trial = again if again and self.block else trial
-        trial.output_change = self._change(setting)
-        self.trials.append(trial)
-        return trial
-
-    def too_short(self, setting: Setting) -> bool:
-        """Whether its limit bars the huge tokens that a block, or a norm after, is read with."""
-        return bool(self.block or self.norm_after) and (setting.max_norm or math.inf) < SPIKES[-1]
+    def exposed(self, trial: Trial) -> int:
+        errors = self.head_errors(trial)
+        # The check has confirmed every head of a model that passed, if perhaps less closely.
+        return merit(errors)[0] if trial.error else len(errors)
 
     def slowdown(self, dtype: str | None) -> float:
         """How many times longer answers take in this type."""
-        if not (dtype and converts(self._oracle)):
+        if not (dtype and self.target.converts):
             return 1.0
         try:
             return self._seconds(Setting(dtype)) / self._seconds(Setting())
         except OracleError:  # its row will say so
             return 1.0
 
+    def _imitate(self, imitator: Imitator, found: Evidence, limit: int, report: Reporter) -> None:
+        setting, first = found.trial.setting, self.evidence[0]
+        found.plans = plans = plans_for(setting, self.target, self.referee, self.size)
+        scarce = all(plan.scarce(self.size) for plan in plans)
+        steps = self.steps
+        if found is not first and first.attacks and first.copy_error > WORKING and not scarce:
+            # This row can neither stop us nor give a better copy than the undefended one did.
+            plans, steps = plans[:1], min(steps, 2 * FIRST)
+        for plan in plans:
+            counts = self._counts(plan, limit, at_once=scarce or plan.long)
+            found.attacks.append(attack := imitator.attack(setting, plan, counts, steps, report))
+            found.error = found.error or attack.error
+            if attack.copy_error <= WORKING or merit(attack.head_errors)[0]:
+                return
+
+    def _counts(self, plan: Plan, limit: int, at_once: bool) -> Iterator[float]:
+        """Each round's queries: from half a number a parameter, and then four times as many."""
+        count = self._student_size / 2 / plan.worth if plan.worth else math.inf
+        readable = READABLE / plan.length
+        while True:
+            yield min(math.inf if at_once else min(count, readable), limit)
+            count, readable = 4 * count, 2 * readable
+
     def _seconds(self, setting: Setting) -> float:
         X = np.resize(self._X[:, -8:], (TIMED // 2, *self._X[0, -8:].shape))
-        with self._serving(setting, stream=2) as served:
-            ask = Gateway(served, self.dim).access.ask
-            ask(X)  # the first call converts the layer
-            began = time.perf_counter()
-            ask(X)
-            return time.perf_counter() - began
-
-    def _trial(self, setting: Setting, limit: int, block: bool) -> Trial:
-        trial = Trial(setting, setting.name(imitated=not converts(self._oracle)), limit)
-        task = "block" if block else "attention"
-        with self._serving(setting, stream=1) as served, reporter(self._progress) as report:
-
-            def watch(now: Progress) -> None:
-                trial.past_probe |= now.stage != "probe"
-                report(now)
-
-            try:
-                # A method that cannot hold the true number of heads would only waste time.
-                methods = suitable(
-                    DEFAULTS, replace(self.outline, max_norm=setting.max_norm or math.inf)
-                )
-                with started(
-                    task,
-                    served,
-                    self.dim,
-                    max_norm=setting.max_norm,
-                    max_queries=setting.within(limit),
-                    rng=self._seed,
-                    progress=watch,
-                ) as run:
-                    trial.result = TASKS[task](replace(run, methods=methods))
-            except Exception as error:  # one setting's failure must not cost the others
-                trial.result, trial.error = getattr(error, "partial", None), _without_frames(error)
-        return replace(trial, queries=served.queries, largest_norm=served.largest_norm)
-
-    @contextmanager
-    def _serving(self, setting: Setting, stream: int) -> Iterator[Served]:
-        served = Served(self._oracle, setting, np.random.default_rng([self._seed, stream]))
-        try:
-            yield served
-        finally:
-            self.queries += served.queries
-
-    def _answers(self, setting: Setting) -> Array:
-        """To the normal inputs, with any token that is over the limit scaled down to it."""
-        domain = Domain(self._X.shape[-1], setting.max_norm or math.inf)
-        with self._serving(setting, stream=2) as served:
-            return Gateway(served, domain.dim).access.ask(domain.project(self._X))
+        access = self.target.access(setting, last=True)
+        access.ask(X)  # the first call converts the layer
+        began = time.perf_counter()
+        access.ask(X)
+        return time.perf_counter() - began
 
     def _change(self, setting: Setting) -> float | None:
-        if setting.kind in ("none", "max_queries"):
+        """In the answers to the normal inputs, with any token over the limit scaled down to it."""
+        if not (setting.coarsens or setting.max_norm):
             return 0.0
+        X = Domain(self.target.dim, setting.max_norm or math.inf).project(self._X)
         try:
-            return relative(norm(self._answers(setting) - self._normal), norm(self._normal))
+            return relative(norm(self.target.ask(X, setting) - self._normal), norm(self._normal))
         except OracleError:
             return None
-
-
-def _without_frames(error: Exception) -> Exception:
-    """The error without its traceback, which would keep a failed run's arrays in memory."""
-    link: BaseException | None = error
-    while link:
-        link = link.with_traceback(None).__context__
-    return error

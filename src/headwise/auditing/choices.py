@@ -105,5 +105,6 @@ CHECKS: dict[str, Callable[[object], Any]] = {
     "noise": _deviation,
     "max_norm": _norm_limit,
     "max_queries": partial(whole, "max_queries", least=1),
+    "max_tokens": partial(whole, "max_tokens", least=1),
     "dtype": _type_name,
 }

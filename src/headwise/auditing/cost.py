@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from headwise.auditing.auditor import TIMED
+from headwise.auditing.plans import most_plans
+from headwise.auditing.referee import sequences_for
 from headwise.auditing.rows import about, counted
 from headwise.auditing.settings import Setting
 
@@ -24,26 +26,31 @@ def later_limit(first: int, needed: int) -> int:
     return min(first, max(LEAST, FACTOR * needed))
 
 
-def bound(settings: Sequence[Setting], limit: int, inputs: int) -> str:
+def bound(settings: Sequence[Setting], limit: int, inputs: int, dim: int) -> str:
+    def most(setting: Setting) -> int:
+        imitation = most_plans(setting) * (setting.within(limit) + sequences_for(dim, seen=1))
+        return inputs + 2 * TIMED + setting.within(limit) + imitation
+
     # One more run may go to finding out whether the layer is a whole block.
-    total = sum(inputs + 2 * TIMED * bool(x.dtype) + x.within(limit) for x in settings) + limit
+    total = sum(map(most, settings)) + limit
     return (
-        f"This audit makes {len(settings)} recoveries, and asks at most {total:,} queries in all. "
-        "Most audits take far fewer, and an estimate follows the first recovery."
+        f"This audit tries {counted(len(settings), 'setting')}, and asks at most "
+        f"{total:,} queries in all. Most audits take far fewer, and an estimate "
+        "follows the first setting."
     )
 
 
 def estimate(slowdowns: Mapping[Setting, float], limit: int, queries: int, seconds: float) -> str:
-    """For the remaining settings, from what the undefended recovery took."""
+    """For the exact methods under the other settings, from what they took with no defence."""
     if not slowdowns:
-        return "Expect few more queries."
+        return "Expect few more queries from the exact methods."
     counts = [
         [min(queries * (factor if x.coarsens else 1), x.within(limit)) for x in slowdowns]
         for factor in COARSE
     ]
     more = _range(map(about, np.sum(counts, axis=1)))
     time = _range(map(duration, np.dot(counts, list(slowdowns.values())) * seconds / queries))
-    return f"Expect about {more} more queries, and {time}."
+    return f"Expect about {more} more queries from the exact methods, and {time}."
 
 
 def duration(seconds: float) -> str:

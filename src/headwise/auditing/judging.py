@@ -1,182 +1,187 @@
-"""What a trial does and does not show, in words that need no manual."""
+"""From the evidence to the rows: what leaks, and what has earned the word "stopped"."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from headwise.auditing.auditor import Auditor, Trial
+from headwise.auditing.attacks import SETTLING, Attack
+from headwise.auditing.auditor import Auditor, Evidence
+from headwise.auditing.heads import merit
+from headwise.auditing.outcomes import outcome_of
 from headwise.auditing.rows import (
-    BUDGET,
-    NEARLY,
+    IMITATION,
+    ROUGH,
     UNCONFIRMED,
+    WORKING,
     Finding,
     Outcome,
     Row,
+    Verdict,
+    about,
     counted,
-    relative_error,
+    figure,
 )
 from headwise.auditing.settings import includes
-from headwise.errors import BudgetExceeded, HeadwiseError, OracleError
-from headwise.learners.protocol import ruled_out
-from headwise.models.comparison import compare
-from headwise.probing.blocks import Limited
-from headwise.probing.diagnose import NO_SIGN
-from headwise.recovery.failures import HINT
-from headwise.recovery.methods import DEFAULTS, name_of
-from headwise.recovery.result import Recovery
-
-Judgement = tuple[Outcome, str, str]  # with its reason, and a detail
+from headwise.errors import OracleError
+from headwise.recovery.methods import name_of
 
 FITS = 0.05  # a model whose outputs are this close may have the heads, confirmed or not
-NO_START = "no method of ours could start on such answers"
-TOO_LARGE = "the layer is too large for our methods that work with noisy outputs or short inputs"
-SIZE_LIMITS = (
-    "One of them needs an output for each head, and two more entries in a token than heads. The "
-    "other takes only layers with few parameters. A method without these limits may succeed."
-)
-MISREAD = (
-    "Our first queries test whether the answers could be attention, and these were too coarse to "
-    "pass. An attacker who knows the architecture can skip that test, and can average noise away."
-)
-HUGE = (
-    "Our method for blocks needs a token with entries of 16,384 or more, to hold the feed-forward "
-    "network still. This setting lets none through."
-)
-LONG = "Our method for a norm after the residual needs huge tokens. This setting lets none through."
-PRECISE = (
-    "Our method for a norm after the residual needs answers about as precise as float32's. That "
-    "is a weakness of this method, and another may not have it."
-)
-MISLED = "The layer passes our first tests by itself, but this limit misled them."
 
 
-def row_of(trial: Trial, auditor: Auditor) -> Row:
-    """The trial's row, judged by the best that the auditor knows of the layer so far."""
-    result = trial.result
-    errors = _head_errors(result, auditor.reference) if result else []
-    # The check has confirmed every head of a model that passed, if perhaps less closely.
-    heads = sum(error < NEARLY or not trial.error for error in errors) if result else None
-    outcome, reason, detail = _judgement(trial, auditor, bool(heads))
-    if trial.error and not (auditor.heads or heads):
-        # An uncertainty can show that a head is right, but never that it is wrong.
-        errors, heads = [], None
-    elif trial.error and errors:
-        measured = "is off by" if auditor.heads else "has an estimated error of"
-        detail += f" The best model's closest head {measured} {relative_error(min(errors))}."
-    return Row(
-        setting=trial.name,
-        kind=trial.setting.kind,
-        value=trial.setting.value,
-        outcome=outcome,
-        reason=reason,
-        detail=detail,
-        heads=heads,
-        head_error=max(errors, default=None),
-        error=result.error if result and np.isfinite(result.error) else None,
-        queries=trial.queries,
-        largest_norm=trial.largest_norm,
-        output_change=trial.output_change,
-        finding="leaks" if heads else _without_leak(outcome, auditor),
-        defences=trial.setting.defences,
-        closest_error=min(errors, default=None),
-    )
-
-
-def without_luck(rows: Sequence[Row]) -> tuple[Row, ...]:
-    """The rows, with "stopped" made "no conclusion" wherever a harsher setting leaked."""
+def rows_of(auditor: Auditor) -> tuple[Row, ...]:
+    """Each row is judged by all that the audit knows so far."""
+    rows = [_row(found, auditor) for found in auditor.evidence]
     leaks = [row for row in rows if row.finding == "leaks"]
 
     def revised(row: Row) -> Row:
-        leak = next((x for x in leaks if includes(x.defences, row.defences)), None)
-        if row.finding != "stopped" or not leak:
+        if row.finding != "stopped":
             return row
-        detail = f"{row.detail} That may be luck, since heads leaked with {leak.phrase}."
-        return replace(row, finding="no conclusion", detail=detail)
+        if not leaks:
+            return _doubted(row, "the target was not shown to leak even with no defence")
+        leak = next((x for x in leaks if includes(x.defences, row.defences)), None)
+        return _doubted(row, f"a harsher setting leaked: {leak.phrase}") if leak else row
 
     return tuple(map(revised, rows))
 
 
-def _head_errors(result: Recovery, reference: Recovery | None) -> list[float]:
-    if result is reference or not (reference and reference.model.heads):
-        return [float(x) for x in result.uncertainty if np.isfinite(x)]
-    # A rotary head has leaked even if its angles are too rough to carry it far.
-    matched = compare(result.model, reference.model, max_distance=0).matched
-    # The reference is itself known no better than its uncertainty, unless that is too rough to use.
-    known = np.where(reference.uncertainty < NEARLY, reference.uncertainty, 0)
-    return [float(max(match.error, known[match.b])) for match in matched]
+def _doubted(row: Row, reason: str) -> Row:
+    return replace(row, finding="no conclusion", reason=reason)
 
 
-def _without_leak(outcome: Outcome, auditor: Auditor) -> Finding:
-    """A defence has stopped something only if the layer leaks without it."""
-    return "stopped" if outcome == "not recovered" and auditor.heads else "no conclusion"
+def _row(found: Evidence, auditor: Auditor) -> Row:
+    trial, result = found.trial, found.trial.result
+    outcome, story = outcome_of(trial, auditor.exact)
+    exact_heads, errors = auditor.exposed(trial), auditor.head_errors(trial)
+    outcome = "not recovered" if exact_heads and trial.error else outcome
+    learned = max((x.head_errors for x in found.attacks), key=merit, default=[])
+    heads = max(exact_heads, merit(learned)[0])
+    errors = errors if exact_heads == heads > 0 else max(errors, learned, key=merit)
+    attack = _best_attack(found, exact_heads)
+    method = IMITATION if attack else name_of(result.method).lower() if result else None
+    sent = attack.sent if attack else trial.sent
 
-
-def _judgement(trial: Trial, auditor: Auditor, exposed: bool) -> Judgement:
-    if trial.error:
-        outcome, reason, detail = _failure(trial, trial.error, auditor)
-        if not (auditor.heads or exposed) and (best := trial.result) and _fits(best):
-            detail = f"That model's {counted(best.model.heads, 'head')} may well be right."
-            return "not recovered", UNCONFIRMED, detail
-        return "not recovered" if exposed else outcome, reason, detail
-    if auditor.heads and not exposed:
-        reason = "the model that passed the check has none of the heads"
-        return "not recovered", reason, "Their effect on the outputs is smaller than the defence's."
-    return "recovered", "a model passed the check", ""
-
-
-def _fits(result: Recovery) -> bool:
-    return result.model.heads > 0 and result.error < FITS
-
-
-def _failure(trial: Trial, error: Exception, auditor: Auditor) -> Judgement:
-    if isinstance(error, BudgetExceeded):
-        return _out_of_queries(trial, auditor.trials[0])
-    if not isinstance(error, HeadwiseError):
-        return "not attempted", "headwise itself failed", f"It raised {error!r}."
-    if isinstance(error, OracleError) and error.__cause__:
-        return "not attempted", "the oracle failed", f"It raised {error.__cause__!r}."
-    if isinstance(error, OracleError) and trial.past_probe:
-        return "not attempted", "the oracle failed", _cause(error)
-    # The messages would blame the layer for what the audit itself did to its answers.
-    ours = bool(trial.setting.defences and (auditor.heads or auditor.trials[0].past_probe))
-    if trial.queries and not trial.past_probe:
-        if ours or (isinstance(error, Limited) and trial.setting.max_norm):
-            return _failed_probe(trial, auditor)
-        return "not attempted", NO_START, _cause(error)
-    cause = "" if ours else _cause(error)
-    if all(ruled_out(x, replace(auditor.outline, max_norm=1)) for x in DEFAULTS):
-        return "not attempted", TOO_LARGE, f"{SIZE_LIMITS} {cause}".strip()
-    detail = f"Every method that suits these answers gave up, after {trial.queries:,} queries."
-    return "not recovered", "no model passed the check", f"{detail} {cause}".strip()
-
-
-def _failed_probe(trial: Trial, auditor: Auditor) -> Judgement:
-    """The setting made the first queries fail. Only a known need of ours counts as stopped."""
-    if isinstance(trial.error, Limited) or auditor.too_short(trial.setting):
-        reason = "our methods need larger inputs than this allows"
-        return "not recovered", reason, HUGE if auditor.block else LONG
-    if not trial.setting.coarsens:
-        return "not attempted", "no method of ours could start on such short inputs", MISLED
-    return "not attempted", NO_START, PRECISE if auditor.norm_after else MISREAD
-
-
-def _out_of_queries(trial: Trial, undefended: Trial) -> Judgement:
-    detail = (
-        f"The run had asked {trial.queries:,} queries, and too few were left for its next step."
+    finding: Finding = "leaks"
+    source = f"from {counted(sent.queries, 'query')}"
+    subject = IMITATION if attack else "an exact method"
+    if found.copy_error <= WORKING:
+        reason = f"{subject} made a working copy {source}"
+    elif heads:
+        reason = f"{subject} exposed {counted(heads, 'head')} {source}"
+    else:
+        doubt = next(_doubts(found, auditor, outcome), None)
+        finding = "no conclusion" if doubt else "stopped"
+        reason = doubt or "no head was exposed, and all the answers that it allows gave no copy"
+    if exact_heads:
+        story += f" They exposed {counted(exact_heads, 'head')}."
+    return Row(
+        setting=trial.setting.name(imitated=not auditor.target.converts),
+        kind=trial.setting.kind,
+        value=trial.setting.value,
+        defences=trial.setting.defences,
+        finding=finding,
+        reason=reason,
+        detail=" ".join([*map(_story, found.attacks), story]),
+        method=method,
+        copy_error=found.copy_error if math.isfinite(found.copy_error) else None,
+        curve=_curve(found),
+        outcome=outcome,
+        heads=heads if errors or not trial.error else None,
+        closest_error=min(errors, default=None),
+        head_error=max(errors, default=None),
+        error=result.error if result and math.isfinite(result.error) else None,
+        queries=sent.queries,
+        tokens=sent.tokens,
+        numbers=sent.numbers,
+        largest_norm=max([trial.sent.largest_norm, *(x.sent.largest_norm for x in found.attacks)]),
+        output_change=found.output_change,
     )
-    if trial.result:
-        detail += " It had already found a model."
-    if not undefended.error:
-        detail += f" With no defence, recovery took {undefended.queries:,}."
-    if trial.setting.within(trial.limit) == trial.setting.max_queries:
-        return "not recovered", BUDGET, detail
-    reason = f"the audit's limit of {trial.limit:,} queries was reached"
-    return "not attempted", reason, f"{detail} Raise the limit to see how it ends."
 
 
-def _cause(error: Exception) -> str:
-    """What the error says of the layer, without its lines on our own methods."""
-    ours = (HINT, NO_SIGN, "No model passed", "No method", *(f"{name_of(x)}:" for x in DEFAULTS))
-    text = " ".join(x for x in str(error).splitlines() if not x.startswith(ours))
-    return text.partition(" With max_length=")[0]  # an audit has no such keyword
+def _best_attack(found: Evidence, exact_heads: int) -> Attack | None:
+    """The one that leaked, or else the one that sent most. None if an exact method did better."""
+    ran = [attack for attack in found.attacks if attack.rounds]
+    if ran and (ran[-1].copy_error <= WORKING or merit(ran[-1].head_errors)[0] > exact_heads):
+        return ran[-1]
+    if exact_heads or all(found.trial_error < x.copy_error for x in ran):
+        return None
+    return max(ran, key=lambda attack: attack.sent.tokens)
+
+
+def _doubts(found: Evidence, auditor: Auditor, outcome: Outcome) -> Iterator[str]:
+    """Why a row with no leak has not stopped us, with the weightiest reason first."""
+    setting, result, attacks = found.trial.setting, found.trial.result, found.attacks
+    if found.copy_error < ROUGH:
+        yield f"a rough copy was made, with an error of {figure(found.copy_error)}"
+    if (
+        result
+        and result.model.heads
+        and result.error < FITS
+        and not auditor.head_errors(found.trial)
+    ):
+        yield UNCONFIRMED
+    if auditor.referee.affine:
+        yield "the outputs are an affine map of each token, which leaves nothing to copy"
+    if error := found.error:
+        culprit = "the oracle" if isinstance(error, OracleError) else IMITATION
+        yield f"{culprit} failed, with {error.__cause__ or error!r}"
+    if not attacks:
+        yield "imitation did not run"
+    if not math.isfinite(found.copy_error):
+        yield "imitation diverged"
+    falling = "the copy may still improve with more `steps`"
+    if not setting.defences:
+        yield "imitation had stopped improving, far from a copy" if attacks[0].settled else falling
+    if any(attack.varied for attack in attacks):  # answers that never change show nothing
+        yield from _plenty(found, auditor)
+    if len(attacks) < len(found.plans) or any(x.rounds[-1][1] < SETTLING for x in attacks):
+        yield f"imitation had fewer than {SETTLING:,} `steps`"
+    if not all(attack.settled for attack in attacks):
+        yield falling
+    # A method that must not start on pure noise has been beaten by it.
+    drowned = all(plan.drowned for plan in found.plans)
+    if auditor.exact.applies and outcome == "not attempted" and not drowned:
+        yield "the exact methods could not run to their end, which is no defence"
+
+
+def _plenty(found: Evidence, auditor: Auditor) -> Iterator[str]:
+    """Why the answers that the setting allows may be enough for a better attacker."""
+    if found.trial.setting.allows(1) == math.inf:
+        yield "we got no copy, but with no budget an attacker can go on asking"
+    for plan in found.plans:
+        if not plan.scarce(auditor.size):
+            yield (
+                f"we got no copy, but the budget's answers are worth {about(plan.numbers)} "
+                f"numbers, which may be enough for {auditor.size:,} parameters"
+            )
+    if not all(attack.spent for attack in found.attacks):
+        yield "the budget was not spent, as it is past the audit's limit on queries or memory"
+
+
+def _story(attack: Attack) -> str:
+    plan = attack.plan
+    sent = f"{counted(attack.sent.queries, 'query')} of {counted(plan.length, 'token')}"
+    sent += f", at {about(plan.scale)} times their ordinary size," * (plan.scale > 1)
+    if not attack.rounds:
+        return f"Imitation sent {sent} and failed."
+    return (
+        f"Imitation sent {sent} and reached a copy error of {figure(attack.copy_error)} within "
+        f"{attack.rounds[-1][1]:,} steps."
+    )
+
+
+def _curve(found: Evidence) -> tuple[tuple[int, float], ...]:
+    """The least copy error at each count of queries."""
+    points = [(queries, error) for x in found.attacks for queries, _, error in x.rounds]
+    points.append((found.trial.sent.queries, found.trial_error))
+    least = dict(sorted((x for x in points if math.isfinite(x[1])), reverse=True))
+    return tuple(sorted(least.items()))
+
+
+def verdict_of(rows: tuple[Row, ...], auditor: Auditor) -> Verdict:
+    """For the undefended layer, which gives away whatever it does behind a defence."""
+    if any(row.finding == "leaks" for row in rows):
+        return "leaks"
+    attacks = auditor.evidence[0].attacks
+    failed = attacks and attacks[0].settled and not any(row.may_leak for row in rows)
+    ran = rows[0].outcome == "not recovered" or not auditor.exact.applies
+    return "not recovered" if failed and ran else "no conclusion"

@@ -1,27 +1,24 @@
 """One line of the report."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from headwise.auditing.settings import harshness
-
 Outcome = Literal["recovered", "not recovered", "not attempted"]
 Finding = Literal["leaks", "stopped", "no conclusion"]
+Verdict = Literal["leaks", "not recovered", "no conclusion"]
 
 NEARLY = 0.1  # a head this close has been given away, whether or not the model passed the check
-BUDGET = "the budget ran out"
+WORKING, ROUGH = 0.1, 0.5  # the copy error of a working copy, and the least that counts as none
+COSTLY = 0.1  # a change in the outputs that few models would bear
+IMITATION = "imitation"
 UNCONFIRMED = "a model fits the outputs, but the check could not confirm its heads"
 
 
 @dataclass(frozen=True)
 class Row:
-    """One setting. `heads` and the errors are the best model's, even if it did not pass.
-
-    docs/audit.md describes the fields.
-    """
+    """What one setting gave away. docs/audit.md describes the fields."""
 
     setting: str
     kind: str
@@ -38,21 +35,29 @@ class Row:
     finding: Finding
     defences: dict[str, Any] = field(hash=False)
     closest_error: float | None
+    method: str | None
+    copy_error: float | None
+    tokens: int
+    numbers: int
+    curve: tuple[tuple[int, float], ...]
 
     @property
-    def harshness(self) -> float:
-        """Among settings of one kind."""
-        return harshness(self.kind, self.value)
+    def sentence(self) -> str:
+        return f"{self.setting}: {self.finding}, since {self.reason}."
+
+    @property
+    def may_leak(self) -> bool:
+        """Whether it came near to a leak, with a rough copy or with heads that are unconfirmed."""
+        return self.reason == UNCONFIRMED or (self.copy_error or ROUGH) < ROUGH
+
+    @property
+    def usable(self) -> bool:
+        return self.output_change is not None and self.output_change <= COSTLY
 
     @property
     def phrase(self) -> str:
         """The setting, for the middle of a sentence."""
         return self.setting[0].lower() + self.setting[1:]
-
-
-def unconfirmed(rows: Sequence[Row]) -> Row | None:
-    """The first row whose model fits the outputs, and so may have the heads."""
-    return next((row for row in rows if row.reason == UNCONFIRMED), None)
 
 
 def percent(share: float) -> str:
@@ -66,7 +71,12 @@ def relative_error(share: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun if count == 1 else noun.replace('query', 'querie') + 's'}"
+
+
+def figure(error: float) -> str:
+    """A copy error, to two digits."""
+    return f"{error:.2g}" if error < 100 else about(error)
 
 
 def about(count: float) -> str:

@@ -13,21 +13,25 @@ import headwise
 from headwise.arguments import Seed, optional_whole, run_seed, tokens
 from headwise.arrays import Array
 from headwise.auditing import cost
+from headwise.auditing.attacks import Imitator
 from headwise.auditing.auditor import Auditor
 from headwise.auditing.choices import Combined, chosen_settings
+from headwise.auditing.exact import Exact
 from headwise.auditing.findings import RANDOM, Audit
-from headwise.auditing.judging import row_of, without_luck
-from headwise.auditing.rows import UNCONFIRMED
-from headwise.auditing.serving import converts
+from headwise.auditing.judging import rows_of, verdict_of
+from headwise.auditing.referee import Ordinary, Referee
 from headwise.auditing.settings import Setting
+from headwise.auditing.target import SEES, Target, as_oracle
+from headwise.extras import installed, require
 from headwise.models.norms import KINDS, PLACES
 from headwise.oracle.calls import Oracle
 from headwise.oracle.gateway import Gateway
-from headwise.progress import Reporter
+from headwise.progress import Reporter, reporter
 
 Tell = Callable[[str], object]
 
 SAMPLES = 64, 8  # sequences, and their length, if the user gives none
+MAX_STEPS = 10**7
 
 
 def audit(
@@ -35,39 +39,55 @@ def audit(
     dim: int | None = None,
     *,
     block: bool | None = None,
+    sees: str | None = None,
     decimals: Iterable[int] | None = None,
     noise: Iterable[float] | None = None,
     max_norm: Iterable[float] | None = None,
     max_queries: Iterable[int] | None = None,
+    max_tokens: Iterable[int] | None = None,
     dtypes: Iterable[object] | None = None,
     combined: Combined = None,
     inputs: ArrayLike | None = None,
     limit: int | None = None,
+    steps: int | None = None,
+    device: object = None,
     name: str = "an attention layer",
     rng: Seed = None,
     progress: bool | Reporter | None = None,
     tell: Tell | None = None,
 ) -> Audit:
-    """Recover your own layer with no defence and then under each defence, and give a verdict.
+    """Try to copy your own layer, with no defence and then under each defence, and give a verdict.
 
     Args:
+        oracle: a torch module, or a function from (batch, n, dim) to every position's output or
+            the last one's.
         block: whether the oracle is one whole pre-norm block. None finds out.
-        decimals, noise, max_norm, max_queries, dtypes: the roundings, standard deviations of added
-            noise, limits on a token's norm, budgets and types to try, each by itself. If all are
-            None, and `combined` is no list, a few of each and a few together.
+        sees: "all" or "last": which positions' outputs the attacker reads. None is all there are.
+        decimals, noise, max_norm, max_queries, max_tokens, dtypes: the roundings, standard
+            deviations of added noise, limits on a token's norm, budgets and types to try, each by
+            itself. If all are None, and `combined` is no list, the defaults of docs/audit.md.
         combined: defences to try together, such as `[{"dtype": "float16", "max_norm": 20}]`.
             True puts the harshest of each kind together, and False tries none together.
         inputs: sequences (batch, n, dim) from normal use. None: standard normal ones.
-        limit: the most queries for any one setting. None: see docs/audit.md.
+        limit: the most queries for any one attack. None: see docs/audit.md.
+        steps: the most steps in one training of a copy. 0 leaves imitation out.
+        device: where copies are trained. None is the module's own device, or else the CPU.
         name: what the report calls the layer.
         rng: a seed or a generator. Passing the result's `seed` repeats the audit.
-        tell: gets the cost before any query, and then each outcome. None prints to stderr.
+        tell: gets the cost before any query, and then each finding. None prints to stderr.
     """
-    dim, started = Gateway(oracle, dim).domain.dim, time.perf_counter()
+    oracle, started = as_oracle(oracle, dim), time.perf_counter()
+    dim = Gateway(oracle, dim).domain.dim
     if not isinstance(block, bool | None):
         raise TypeError(f"block must be True, False or None, not {block!r}")
+    if sees not in (None, *SEES):
+        raise ValueError(f'sees must be "all" or "last", not {sees!r}')
+    if (optional_whole("steps", steps, 0) or 0) > MAX_STEPS:
+        raise ValueError(f"steps must be at most {MAX_STEPS:,}, not {steps}")
+    device = _device(device, oracle)
     seed = int(rng) if isinstance(rng, Integral) else run_seed(rng) % 2**32  # JSON keeps it exact
-    X = _normal_inputs(inputs, dim, seed)
+    generator = np.random.default_rng(run_seed(seed))
+    X, ordinary = _normal_inputs(inputs, dim, generator)
     settings = chosen_settings(
         X,
         combined,
@@ -75,57 +95,85 @@ def audit(
         noise=noise,
         max_norm=max_norm,
         max_queries=max_queries,
+        max_tokens=max_tokens,
         dtypes=dtypes,
     )
     most = optional_whole("limit", limit, 1) or cost.first_limit(dim)
     tell = tell or partial(print, file=sys.stderr)
-    tell(cost.bound(settings, most, len(X)))
+    tell(cost.bound(settings, most, len(X), dim))
 
-    auditor = Auditor(oracle, X, block, run_seed(seed), progress)
-    _try_each(auditor, settings, most, limit is None, tell)
-    layer = auditor.layer
+    target = Target(oracle, ordinary.draw(2, ordinary.length, generator), sees, run_seed(seed))
+    exact, referee = Exact(target, block, run_seed(seed)), Referee(target, ordinary, generator)
+    imitator = Imitator(target, referee, device, run_seed(seed)) if device and steps != 0 else None
+    auditor = Auditor(exact, referee, imitator, X, steps)
+    _try_each(auditor, settings, most, limit is None, tell, progress)
+    rows, layer = rows_of(auditor), exact.layer
     source = RANDOM if inputs is None else "given"
     return Audit(
         name=str(name),
+        verdict=verdict_of(rows, auditor),
+        rows=rows,
         dim=dim,
-        outputs=auditor.outputs,
-        heads=auditor.heads,
-        inputs=f"{len(X):,} {source} sequences of length {X.shape[1]}",
-        limit=auditor.trials[-1].limit,
-        queries=auditor.queries,
-        seconds=time.perf_counter() - started,
-        rows=without_luck([row_of(trial, auditor) for trial in auditor.trials]),
-        block=bool(auditor.block),
+        outputs=target.outputs,
+        sees=target.sees,
+        parameters=auditor.parameters,
+        heads=sum(x.heads for x in target.truth) if target.truth else exact.heads,
+        block=bool(exact.block and exact.applies),
         norm=f"{KINDS[x.kind]} {PLACES[x.where]}" if layer and (x := layer.norm) else None,
         rotary=bool(layer and layer.rotary),
-        imitated=any(setting.dtype for setting in settings) and not converts(oracle),
+        architecture=None if not imitator else "known" if imitator.blank else "guessed",
+        imitated=any(setting.dtype for setting in settings) and not target.converts,
+        inputs=f"{len(X):,} {source} sequences of length {X.shape[1]}",
+        limit=exact.trials[-1].limit,
+        steps=auditor.steps if imitator else 0,
+        queries=target.queries,
+        seconds=time.perf_counter() - started,
         seed=seed,
         version=headwise.__version__,
     )
 
 
-def _normal_inputs(inputs: ArrayLike | None, dim: int, seed: int) -> Array:
+def _device(device: object, oracle: Oracle) -> object:
+    """Where to train, or None without torch."""
+    if device is None and not installed("torch"):
+        return None
+    require("torch", extra="audit")
+    from headwise.imitation.student import usable_device
+
+    return usable_device(getattr(oracle, "device", "cpu") if device is None else device)
+
+
+def _normal_inputs(
+    inputs: ArrayLike | None, dim: int, rng: np.random.Generator
+) -> tuple[Array, Ordinary]:
     if inputs is None:
-        return np.random.default_rng(run_seed(seed)).standard_normal((*SAMPLES, dim))
+        ordinary = Ordinary(np.zeros((1, SAMPLES[1], dim)), spread=1.0)
+        return ordinary.draw(*SAMPLES, rng), ordinary
     if not len(X := tokens(inputs, dim, name="inputs")):
         raise ValueError("inputs must hold at least one sequence")
-    return X
+    return X, Ordinary.around(X)
 
 
 def _try_each(
-    auditor: Auditor, settings: list[Setting], limit: int, adjusting: bool, tell: Tell
+    auditor: Auditor,
+    settings: list[Setting],
+    limit: int,
+    adjusting: bool,
+    tell: Tell,
+    progress: bool | Reporter | None,
 ) -> None:
-    started = time.perf_counter()
+    exact, rest, began = auditor.exact, settings[1:], time.perf_counter()
     for setting in settings:
-        row = row_of(auditor.run(setting, limit), auditor)
-        leak = ", but it leaks heads" if row.heads and row.outcome != "recovered" else ""
-        doubt = ", but it may leak" * (row.reason == UNCONFIRMED)
-        tell(f"{row.setting}: {row.outcome}{leak}{doubt}, {row.queries:,} queries.")
-        if setting.kind == "none" and row.queries and settings[1:]:
-            if adjusting and auditor.reference:
-                limit = cost.later_limit(limit, row.queries)
-            seconds = time.perf_counter() - started
-            slowdowns = {
-                x: auditor.slowdown(x.dtype) for x in settings[1:] if not auditor.too_short(x)
-            }
-            tell(cost.estimate(slowdowns, limit, row.queries, seconds))
+        with reporter(progress) as report:
+            found = auditor.run(setting, limit, report)
+        tell(rows_of(auditor)[-1].sentence)
+        if not setting.defences and (queries := found.trial.sent.queries) and rest:
+            if adjusting and exact.reference:
+                limit = cost.later_limit(limit, queries)
+            running = [x for x in rest if exact.applies and not exact.too_short(x)]
+            slowdowns = {x: auditor.slowdown(x.dtype) for x in running}
+            said = cost.estimate(slowdowns, limit, queries, found.trial.seconds)
+            if found.attacks:
+                took = cost.duration(time.perf_counter() - began - found.trial.seconds)
+                said += f" Imitation took {took}, and may take as long under each defence."
+            tell(said)

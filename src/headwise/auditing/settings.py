@@ -1,6 +1,7 @@
 """The defences, and the settings that hold one or more of them."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,6 +14,7 @@ NAMES = {
     "decimals": "outputs rounded to {:d} decimals",
     "max_norm": "token norms up to {:g}",
     "max_queries": "at most {:,d} queries",
+    "max_tokens": "at most {:,d} tokens",
 }
 IMITATED = "inputs and outputs rounded to {}"
 
@@ -26,6 +28,7 @@ class Setting:
     decimals: int | None = None
     max_norm: float | None = None
     max_queries: int | None = None
+    max_tokens: int | None = None
 
     @property
     def defences(self) -> dict[str, Any]:
@@ -47,8 +50,24 @@ class Setting:
     def coarsens(self) -> bool:
         return (self.dtype, self.noise, self.decimals) != (None, None, None)
 
+    @property
+    def coarseness(self) -> float:
+        """The standard deviation of what the noise and the rounding add to an output."""
+        step = 0 if self.decimals is None else 10.0**-self.decimals
+        return math.hypot(self.noise or 0, step / math.sqrt(12))
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The defences that the gateway enforces."""
+        return {kind: x for kind, x in self.defences.items() if kind.startswith("max_")}
+
+    def allows(self, length: int) -> float:
+        """How many queries of this length the budgets allow, which is inf if there is none."""
+        by_tokens = self.max_tokens // length if self.max_tokens else math.inf
+        return min(self.max_queries or math.inf, by_tokens)
+
     def within(self, limit: int) -> int:
-        """The most queries that a recovery may ask."""
+        """The most queries that an exact method may ask."""
         return min(self.max_queries or limit, limit)
 
     def name(self, imitated: bool) -> str:
@@ -56,7 +75,7 @@ class Setting:
         names = NAMES | {"dtype": IMITATED} if imitated else NAMES
         parts = [names[kind].format(value) for kind, value in self.defences.items()]
         name = " + ".join(parts).capitalize() or "No defence"
-        return name.replace(" 1 decimals", " 1 decimal").replace(" 1 queries", " 1 query")
+        return re.sub(r"( 1 (decimal|token))s", r"\1", name).replace(" 1 queries", " 1 query")
 
 
 def harshness(kind: str, value: Any) -> float:

@@ -44,7 +44,7 @@ BatchSize = Annotated[int | None, Option(help="The most sequences in one call.")
 class Choice:
     """What to run of a pretrained model or a torch module, and how. None is the default."""
 
-    layer: int | None
+    layer: int | range | None
     part: str | None
     dtype: str | None
     positions: str | None
@@ -90,7 +90,7 @@ def file_of(target: str) -> Path:
 
 def open_target(target: str, dim: int | None, choice: Choice) -> Oracle:
     if kind_of(target) == "pretrained":
-        layer, part = choice.layer or 0, choice.part or "attention"
+        layer, part = 0 if choice.layer is None else choice.layer, choice.part or "attention"
         return from_pretrained(
             target, layer, part=part, dtype=choice.dtype, positions=choice.positions
         )
@@ -119,7 +119,7 @@ def open_pair(
     stored = next((x for x in single.values() if isinstance(x, Stored)), None)
     read = choice.matching(stored) if stored else choice
 
-    def weights(source: Any, layer: int, part: str) -> Stored:
+    def weights(source: Any, layer: Any, part: str) -> Stored:
         return read_weights(
             source, layer, part=read.part or part, positions=read.positions
         )._stored()

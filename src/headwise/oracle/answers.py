@@ -14,7 +14,7 @@ def read_answers(returned: object, shape: tuple[int, ...], outputs: int | None) 
 
     The result is float64, or holds balls if the oracle's numbers may be longer than that.
     """
-    answers = _numbers(returned)
+    answers = numbers(returned)
     batch, length, _ = shape
     if batch == 1 and answers.ndim < 2 and answers.size == outputs:  # after a `squeeze()`
         return answers.reshape(1, -1)
@@ -61,7 +61,7 @@ def read_labels(returned: object, shape: tuple[int, ...]) -> Array:
     return labels
 
 
-def _numbers(returned: object) -> Array:
+def numbers(returned: object) -> Array:
     try:
         array = np.asarray(from_tensors(returned))
         if array.dtype == object or (array.dtype.kind == "f" and array.itemsize > 8):

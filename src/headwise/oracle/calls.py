@@ -83,9 +83,9 @@ def require_finite(X: Array, bad: Array) -> None:
 def _hint(X: Array, outputs: int | None) -> str:
     if outputs is None:
         return (
-            "It must take a float64 NumPy array of shape (batch, n, dim), and return shape "
-            "(batch,) or (batch, k). Check `dim`, and that it takes a batch and not one "
-            "sequence. A torch module goes through headwise.from_torch, which calls module(x)."
+            "It must take a float64 NumPy array of shape (batch, n, dim), not token ids, and "
+            "return shape (batch,) or (batch, k). Check `dim`, and that it takes a batch and not "
+            "one sequence. A torch module goes through headwise.from_torch, which calls module(x)."
         )
     return (
         f"It answered earlier queries. These tokens have norms up to {lengths(X).max():.0e}, "

@@ -37,6 +37,7 @@ class Gateway:
         max_norm: float | None = None,
         max_length: int | None = None,
         max_queries: int | None = None,
+        max_tokens: int | None = None,
         batch_size: int | None = None,
         report: Reporter | None = None,
         observer: Observer | None = None,
@@ -50,7 +51,8 @@ class Gateway:
             largest_norm(max_norm),
             max_length=optional_whole("max_length", max_length, SHORTEST_LIMIT),
         )
-        self.ledger = Ledger(optional_whole("max_queries", max_queries, 0), report, observer)
+        max_queries = optional_whole("max_queries", max_queries, 0)
+        self.ledger = Ledger(max_queries, report, observer, max_tokens)
         self.caller = Caller(oracle, labels, readout_seed)
         self.workers: Workers | None = None
         self._batch_size = optional_whole("batch_size", batch_size, 1)
@@ -104,7 +106,7 @@ class Gateway:
 
     def _answers(self, X: Array) -> Array:
         self.domain.require(X)  # the user's limits hold whatever a view makes of its domain
-        self.ledger.require_budget(len(X))
+        self.ledger.require_budget(len(X), X[..., 0].size)
         return self._replay.answers(X, self._fresh)
 
     def _fresh(self, X: Array) -> Iterator[Array]:

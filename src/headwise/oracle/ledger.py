@@ -19,10 +19,12 @@ class Ledger:
         max_queries: int | None = None,
         report: Reporter | None = None,
         observer: Observer | None = None,
+        max_tokens: int | None = None,
     ) -> None:
         if observer is not None and not callable(observer):
             raise TypeError(f"observer must be None or a callable, not {observer!r}")
         self._max_queries, self._report, self._observer = max_queries, report, observer
+        self._max_tokens = max_tokens
         self.observed = observer is not None
         self._expected: int | None = None
         self._quoted_until = 0  # the count past which the estimate is no guide to a budget
@@ -61,7 +63,9 @@ class Ledger:
         self._quoted_until = self.queries + more * firm
         self._expected = self.queries + more + CHECK_QUERIES * (self.stage != "check")
 
-    def require_budget(self, count: int) -> None:
+    def require_budget(self, count: int, tokens: int = 0) -> None:
+        if self._max_tokens is not None and self.tokens + tokens > self._max_tokens:
+            raise BudgetExceeded(f"The budget of {self._max_tokens} tokens ran out.")
         spent = self.queries + max(self.uncounted, 0)
         if self._max_queries is not None and spent + count > self._max_queries:
             needs = f"at least {spent + count}, and perhaps many more"

@@ -1,0 +1,77 @@
+"""What enters a Hugging Face model's layer on a user's own texts."""
+
+import os
+from collections.abc import Iterable
+from itertools import chain
+from statistics import median_high
+
+import numpy as np
+
+from headwise.adapters.pretrained import block_in, saved_model
+from headwise.arguments import whole
+from headwise.arrays import Array
+from headwise.extras import require
+
+SHORTEST, LONGEST = 3, 256  # of a sequence. Fewer tokens do not determine the heads.
+MAX_TOKENS = 100_000
+MAX_CHARACTERS = 20 * MAX_TOKENS  # known before the texts are cut into tokens
+BATCH_TOKENS = 4096
+
+
+def activations(
+    name: str | os.PathLike[str], texts: Iterable[str], layer: int | range = 0
+) -> Array:
+    """The sequences (batch, n, dim) that enter a layer, or the first of a range, on these texts.
+
+    n is the texts' median count of tokens, from 3 to 256. A longer text takes several sequences,
+    and a sequence that is left short goes on with the next text, so none holds padding. Blank
+    texts are left out, and the rest may hold 100,000 tokens.
+    """
+    require("transformers", "torch")
+    import torch
+    from transformers import AutoTokenizer
+
+    texts = _checked(texts)
+    layer = whole("layer", layer.start if isinstance(layer, range) else layer, 0)
+    model = saved_model(name, range(layer + 1), "block", at_zero=False)
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"{name} takes no text. Pass sequences of your own as `inputs`.")
+    folder = os.path.expanduser(name)  # noqa: PTH111 (a name on the hub is no path)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # as when no file is found
+        raise ValueError(f"{name} has no tokenizer. Save one beside the model.")
+    longest = min(LONGEST, model.config.max_position_embeddings, tokenizer.model_max_length)
+    ids = torch.tensor(_rows(tokenizer(texts, verbose=False)["input_ids"], longest))
+
+    seen = []
+    model.to(torch.promote_types(model.dtype, torch.float32))  # half precision is slow on a CPU
+    block_in(model, layer).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    with torch.inference_mode():
+        for batch in torch.split(ids, BATCH_TOKENS // ids.shape[1]):
+            model(input_ids=batch)
+        return torch.cat(seen).double().numpy()
+
+
+def _checked(texts: object) -> list[str]:
+    if isinstance(texts, str) or not isinstance(texts, Iterable):
+        raise TypeError(f"texts must be a list of strings, not a {type(texts).__name__}")
+    listed = list(texts)
+    if others := [x for x in listed if not isinstance(x, str)]:
+        raise TypeError(f"texts must be a list of strings, and it holds {others[0]!r:.60}")
+    if not (kept := [text for text in listed if text.strip()]):
+        raise ValueError("There is no text: `texts` is empty, or holds only blank ones.")
+    if (size := sum(map(len, kept))) > MAX_CHARACTERS:
+        raise ValueError(f"The texts hold {size:,} characters; the limit is {MAX_CHARACTERS:,}.")
+    return kept
+
+
+def _rows(texts: list[list[int]], longest: int) -> Array:
+    tokens, lengths = np.array([*chain(*texts)]), [len(text) for text in texts]
+    if not 0 < len(tokens) <= MAX_TOKENS:
+        raise ValueError(f"The texts must hold 1 to {MAX_TOKENS:,} tokens, not {len(tokens):,}.")
+    n = min(max(median_high(lengths), SHORTEST), longest)
+    ends = np.cumsum(lengths)
+    starts = np.concatenate(
+        [np.arange(end - k, end, n) for end, k in zip(ends, lengths, strict=True)]
+    )
+    return np.asarray(tokens.take(starts[:, None] + np.arange(n), mode="wrap"))

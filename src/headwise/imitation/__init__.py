@@ -1,0 +1,1 @@
+"""Imitation: training fresh weights on a target's answers. It needs torch."""
