@@ -10,9 +10,9 @@ from reference import Counted
 from test_audit import Page
 from torch import nn
 
-from headwise import audit, extras, from_torch
+from headwise import OracleError, audit, extras, from_torch
 from headwise.auditing import running
-from headwise.auditing.attacks import Attack, Imitator
+from headwise.auditing.attacks import Imitator
 from headwise.auditing.referee import Ordinary, Referee
 from headwise.auditing.target import Target
 
@@ -121,17 +121,16 @@ def scripted(monkeypatch):
 
     def found(errors, target=None, undefended=0.01, heads=(), **options):
         def train(self, attack, X, Y, steps, rng, report):
-            plain = attack.plan.allowed == math.inf and not trained
+            plain = not settings[-1].defences
             error = undefended if plain else errors[min(len(attack.rounds), len(errors) - 1)]
             attack.rounds.append((len(X), steps, error))
             attack.head_errors = [] if plain else list(heads)
 
-        def attack(self, *arguments):
-            trained.append(result := attacking(self, *arguments))
-            return result
+        def attack(self, setting, *arguments):
+            settings.append(setting)
+            return attacking(self, setting, *arguments)
 
-        trained: list[Attack] = []
-        attacking = Imitator.attack
+        settings, attacking = [], Imitator.attack
         monkeypatch.setattr(Imitator, "_train", train)
         monkeypatch.setattr(Imitator, "attack", attack)
         return quiet(target or block(), **options)
@@ -174,9 +173,37 @@ def test_a_defence_that_only_keeps_the_exact_methods_from_starting_has_not_stopp
 
 
 def test_nothing_is_stopped_unless_the_target_leaks_with_no_defence(scripted):
-    found = scripted([0.9], block(norm_first=False), undefended=0.9, **FEW)
-    assert (found.verdict, found.rows[1].finding) == ("not recovered", "no conclusion")
+    found = scripted([0.9], block(norm_first=False), undefended=0.3, **FEW)
+    assert (found.verdict, found.rows[1].finding) == ("no conclusion", "no conclusion")
     assert "not shown to leak" in found.rows[1].reason
+    assert "may well leak" in found.headline
+
+
+def test_a_target_that_defeats_every_method_is_not_called_safe(scripted):
+    found = scripted([0.9], block(norm_first=False), undefended=0.9, **FEW)
+    assert (found.verdict, found.recommended) == ("not recovered", ())
+
+
+@pytest.mark.parametrize(("undefended", "finding"), [(0.01, "stopped"), (0.9, "no conclusion")])
+def test_a_student_must_succeed_with_no_defence_though_an_exact_method_did(
+    undefended, finding, scripted
+):
+    found = scripted([0.9], nn.MultiheadAttention(D, 2), undefended=undefended, **FEW)
+    assert [row.finding for row in found.rows] == ["leaks", finding]
+    assert found.rows[0].method == "isolation"
+
+
+def test_a_copy_that_needs_no_answers_is_not_credited_to_them():
+    module = nn.Sequential(nn.Linear(D, D), nn.LayerNorm(D))
+    module[0].weight.data *= 1e-3
+    module[0].register_forward_hook(lambda _, x, y: x[0] + y - module[0].bias)
+    _, row = quiet(module, max_tokens=[1], steps=10, limit=100).rows
+    assert "the architecture alone" in row.reason
+
+
+def test_a_module_that_takes_the_batch_second_is_refused():
+    with pytest.raises(OracleError, match="batch_first"):
+        quiet(nn.Sequential(nn.TransformerEncoderLayer(D, 2, 8)))
 
 
 def test_a_budget_is_spent_at_each_length_that_might_do_best(scripted):

@@ -134,22 +134,41 @@ def test_weights_that_cannot_be_erased_leave_the_architecture_to_be_guessed(plac
 
 
 def test_a_read_out_is_a_weight_too():
-    found = blank(nn.MultiheadAttention(D, 2), readout=np.arange(D))
-    assert not found.forward(torch.tensor(X)).any()
-    assert sum(x.numel() for _, x in found.weights) == 4 * D * D + 5 * D
+    first, second = (blank(nn.MultiheadAttention(D, 2), readout=x) for x in X[0, :2])
+    assert torch.equal(first.forward(torch.tensor(X)), second.forward(torch.tensor(X)))
+    assert sum(x.numel() for _, x in first.weights) == 4 * D * D + 5 * D
 
 
-def test_masks_and_rotary_angles_belong_to_the_architecture():
+def test_a_table_of_positions_counts_only_as_far_as_it_is_read():
+    class Placed(nn.Embedding):
+        def forward(self, x):
+            return x + self.weight[: x.shape[1]]
+
+    found = blank(Placed(1000, D))
+    assert (found.parameters, found.active) == (1000 * D, X[0].size)
+    assert blank(with_buffer()).active is None
+
+
+def test_a_student_reaches_weights_of_any_size():
+    torch.manual_seed(0)
+    module = nn.MultiheadAttention(4, 1, bias=False)
+    module.out_proj.weight.data *= 1000
+    found = audit(module, max_queries=[30], steps=1000, rng=0, tell=len)
+    assert found.rows[1].copy_error <= 0.1
+
+
+def test_masks_angles_and_sinusoids_belong_to_the_architecture():
     class Masked(nn.Linear):
         def __init__(self):
             super().__init__(D, D)
             self.register_buffer("mask", torch.ones(1, 9, 9).tril())
             self.register_buffer("angles", 100.0 ** -torch.linspace(0, 1, D))
             self.places = torch.arange(9)
+            self.register_buffer("waves", (self.places[:, None] * self.angles).cos())
 
         def forward(self, x):
             n = x.shape[1]
-            turned = (self.places[:n, None] * self.angles).cos()
+            turned = (self.places[:n, None] * self.angles).sin() + self.waves[:n]
             return self.mask[:, :n, :n] @ super().forward(x) + torch.tensor(0.5) * turned
 
     module = Masked()

@@ -26,6 +26,9 @@ class Blank:
     forward: Callable[[Tensor], Tensor]
     weights: list[tuple[str, Tensor]]  # with their names, where they have any
     layers: Callable[[], list[Attention]]  # the attention that it holds now, where that can be read
+    parameters: int
+    # Those that short sequences reach. None if an erased tensor may have been the architecture's.
+    active: int | None
 
 
 @torch.inference_mode(False)
@@ -44,13 +47,14 @@ def blank_of(oracle: TorchOracle, device: torch.device, X: Array) -> Blank | Non
     readout = None
     if oracle._readout is not None:
         erased.append(readout := torch.zeros(len(oracle._readout), 1, dtype=dtype, device=device))
-    weights = []
+    weights, generator = [], torch.Generator(device).manual_seed(0)
     for tensor in erased:
         name = names.get(id(tensor), "")
         tensor.data = torch.full_like(tensor, name.endswith("running_var"))
         if "running_" in name:  # a batch norm takes no gradient there, and its gain stands in
             fixed.append(tensor)
         elif tensor.is_floating_point():
+            tensor.data.uniform_(0.1, 0.2, generator=generator)  # so that gradients get through
             weights.append((name, tensor.requires_grad_()))
 
     def forward(x: Tensor) -> Tensor:
@@ -65,11 +69,17 @@ def blank_of(oracle: TorchOracle, device: torch.device, X: Array) -> Blank | Non
     try:
         with _Reads([x, *fixed, *(tensor for _, tensor in weights)]) as reads:
             output = forward(x)
-        output.sum().backward()  # type: ignore[no-untyped-call]
+        output.sin().sum().backward()  # type: ignore[no-untyped-call]
     except Exception:  # as from a quantised part, or a step that goes through NumPy
         return None
     used = [(name, tensor) for name, tensor in weights if tensor.grad is not None]
-    return None if reads.foreign or not used else Blank(forward, used, layers)
+    if reads.foreign or not used:
+        return None
+    declared = [x for _, x in used if isinstance(x, nn.Parameter)]
+    active = sum(int(x.grad.count_nonzero()) for x in declared if x.grad is not None)
+    plain = len(declared) + (readout is not None) == len(used)
+    count = sum(x.numel() for x in declared or [x for _, x in used])
+    return Blank(forward, used, layers, count, active if plain else None)
 
 
 def _names(module: nn.Module) -> dict[int, str]:
@@ -80,18 +90,27 @@ def _names(module: nn.Module) -> dict[int, str]:
 
 
 def _is_pattern(tensor: Tensor) -> bool:
-    """Whether a tensor is a mask by distance, a count of positions, or rotary angles."""
+    """Whether a tensor is a mask by distance, or positions, or their angles or sinusoids."""
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_complex():
         return False
     x = tensor.detach().squeeze().cpu().double()
     if x.ndim == 2:
         two_valued = ((x == 0) | (x == 1) | (x <= MASKED)).all() and x.min() < x.max()
-        return bool(two_valued) and torch.equal(x[1:, 1:], x[:-1, :-1])
+        return (bool(two_valued) and torch.equal(x[1:, 1:], x[:-1, :-1])) or _are_waves(x)
     if x.ndim != 1 or len(x) < 3:
         return False
     ratios = x[1:] / x[:-1]
     geometric = x[0] == 1 and 0 < ratios[0] < 0.99 and ratios.allclose(ratios[0], rtol=1e-2)
     return bool(geometric or (x.diff() == 1).all())
+
+
+def _are_waves(x: Tensor) -> bool:
+    """Whether each column is a sinusoid of height 1, which obeys x[t+1] + x[t−1] = c·x[t]."""
+    if len(x) < 8 or x.abs().max() != 1:
+        return False
+    middle, sums = x[1:-1], x[2:] + x[:-2]
+    c = (sums * middle).sum(0) / middle.square().sum(0)
+    return sums.allclose(c * middle, atol=2e-2)  # bfloat16's rounding
 
 
 class _Reads(TorchDispatchMode):

@@ -79,6 +79,17 @@ class Imitator:
         X = ordinary.draw(2, ordinary.length, np.random.default_rng(self._seed))
         return blank_of(oracle, self._device, X)
 
+    @cached_property
+    def unasked(self) -> float:
+        """The copy error of the architecture alone, with zeros for its matrices."""
+        from headwise.imitation.student import Student
+
+        if not self.blank:
+            return math.inf
+        student = Student(self.blank.forward, self.blank.weights)
+        student.draw(np.random.default_rng(self._seed), size=0)
+        return self._referee.copy_error(student)
+
     def attack(
         self, setting: Setting, plan: Plan, counts: Iterable[float], steps: int, report: Reporter
     ) -> Attack:
@@ -120,7 +131,7 @@ class Imitator:
         rng: np.random.Generator,
         report: Reporter,
     ) -> None:
-        student, errors = self._student(X, Y), []
+        student, errors = self._student(X, Y), [self.unasked]
 
         def look(share: float) -> None:
             errors.append(self._referee.copy_error(student))

@@ -59,16 +59,18 @@ class Auditor:
     def parameters(self) -> int | None:
         """The target's, where its owner can count them."""
         if self.imitator and (blank := self.imitator.blank):
-            return sum(tensor.numel() for _, tensor in blank.weights)
+            return blank.parameters
         oracle = self.target.oracle
         return free_parameters(attention_of(oracle)) if isinstance(oracle, Attention) else None
 
     @property
     def size(self) -> int:
-        """The parameters, or else the fewest that the target can have: one head, or those found."""
+        """The fewest numbers that a copy may need: the parameters, the heads found, or one head."""
+        if self.imitator and (blank := self.imitator.blank) and blank.active:
+            return blank.active
         dim, found = self.target.dim, self.exact.layer
         least = free_parameters(found) if found else dim * (dim + self.target.outputs)
-        return self.parameters or least
+        return min(self.parameters or least, least)
 
     @property
     def steps(self) -> int:
@@ -132,6 +134,9 @@ class Auditor:
             found.error = found.error or attack.error
             if attack.copy_error <= WORKING or merit(attack.head_errors)[0]:
                 return
+        if scarce and found is not first and not first.attacks:
+            # A student's failure says something of the defence only if it succeeds without it.
+            self._imitate(imitator, first, limit, report)
 
     def _counts(self, plan: Plan, limit: int, at_once: bool) -> Iterator[float]:
         """Each round's queries: from half a number a parameter, and then four times as many."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from headwise.auditing import advice, prose
+from headwise.auditing.attacks import SETTLING
 from headwise.auditing.rows import Row, Verdict, figure, relative_error
 from headwise.extras import require
 from headwise.models.writing import write_whole
@@ -70,6 +71,7 @@ class Audit:
         """What the layer's own parts do for it, and how the audit fell short of the real thing."""
         lines = [prose.ON_NORM.format(self.norm)] * bool(self.norm)
         lines += [prose.ON_ROTARY] * self.rotary + [prose.ON_ARCHITECTURE[self.architecture]]
+        lines += [prose.ON_STEPS.format(SETTLING)] * (0 < self.steps < SETTLING)
         return lines + [prose.ON_TYPES] * self.imitated
 
     def advice(self) -> list[str]:

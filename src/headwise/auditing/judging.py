@@ -63,7 +63,9 @@ def _row(found: Evidence, auditor: Auditor) -> Row:
     finding: Finding = "leaks"
     source = f"from {counted(sent.queries, 'query')}"
     subject = IMITATION if attack else "an exact method"
-    if found.copy_error <= WORKING:
+    if attack and auditor.imitator and auditor.imitator.unasked <= WORKING:
+        reason = "its weights do so little that the architecture alone is a working copy"
+    elif found.copy_error <= WORKING:
         reason = f"{subject} made a working copy {source}"
     elif heads:
         reason = f"{subject} exposed {counted(heads, 'head')} {source}"
@@ -100,7 +102,9 @@ def _row(found: Evidence, auditor: Auditor) -> Row:
 def _best_attack(found: Evidence, exact_heads: int) -> Attack | None:
     """The one that leaked, or else the one that sent most. None if an exact method did better."""
     ran = [attack for attack in found.attacks if attack.rounds]
-    if ran and (ran[-1].copy_error <= WORKING or merit(ran[-1].head_errors)[0] > exact_heads):
+    if not ran or found.trial_error <= min(WORKING, ran[-1].copy_error):
+        return None
+    if ran[-1].copy_error <= WORKING or merit(ran[-1].head_errors)[0] > exact_heads:
         return ran[-1]
     if exact_heads or all(found.trial_error < x.copy_error for x in ran):
         return None
@@ -137,7 +141,9 @@ def _doubts(found: Evidence, auditor: Auditor, outcome: Outcome) -> Iterator[str
         yield f"imitation had fewer than {SETTLING:,} `steps`"
     if not all(attack.settled for attack in attacks):
         yield falling
-    # A method that must not start on pure noise has been beaten by it.
+    if min((x.copy_error for x in auditor.evidence[0].attacks), default=math.inf) >= ROUGH:
+        yield "imitation fails on this target even with no defence"
+    # A method that cannot start on pure noise has been beaten by it.
     drowned = all(plan.drowned for plan in found.plans)
     if auditor.exact.applies and outcome == "not attempted" and not drowned:
         yield "the exact methods could not run to their end, which is no defence"
@@ -151,7 +157,7 @@ def _plenty(found: Evidence, auditor: Auditor) -> Iterator[str]:
         if not plan.scarce(auditor.size):
             yield (
                 f"we got no copy, but the budget's answers are worth {about(plan.numbers)} "
-                f"numbers, which may be enough for {auditor.size:,} parameters"
+                f"numbers, which may be enough: a copy may need only {auditor.size:,}"
             )
     if not all(attack.spent for attack in found.attacks):
         yield "the budget was not spent, as it is past the audit's limit on queries or memory"

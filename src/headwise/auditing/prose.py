@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from headwise.auditing.rows import Finding, Row, Verdict, figure
+from headwise.auditing.rows import WORKING, Finding, Row, Verdict, figure
 
 ACCESS = (
     "The auditor sent real-valued tokens of its own choice straight to the layer, which this "
@@ -47,6 +47,7 @@ ON_TYPES = (
     "and outputs were rounded to that type. Really computing in it is noisier, so it may leak less "
     "and would change normal outputs more."
 )
+ON_STEPS = "With fewer than {:,} `steps`, as here, no setting can count as stopped."
 ON_ARCHITECTURE = {
     "known": "Imitation trained the layer's own architecture, with every weight drawn afresh.",
     "guessed": (
@@ -71,11 +72,11 @@ def opening(rows: Sequence[Row]) -> str:
     """What happened with no defence."""
     plain = rows[0]
     leak = next((row for row in rows if row.finding == "leaks"), None)
-    row = leak or plain
-    error = "" if row.copy_error is None else f" The best copy error was {figure(row.copy_error)}."
     if leak:
+        copied = (error := leak.copy_error) is not None and error <= WORKING
+        size = f" Its copy error was {figure(error or 0)}." * copied
         too = " So the layer leaks with no defence too." * (leak is not plain)
-        return f"With {leak.phrase}, {leak.reason}.{error}{too}"
+        return f"With {leak.phrase}, {leak.reason}.{size}{too}"
     return (
         f"Even with no defence, no working copy was made and no head was exposed; {plain.reason}. "
         f"{plain.detail} This does not show that the layer is safe, or that a defence helps."

@@ -75,8 +75,9 @@ def counted(count: int, noun: str) -> str:
 
 
 def figure(error: float) -> str:
-    """A copy error, to two digits."""
-    return f"{error:.2g}" if error < 100 else about(error)
+    """A copy error, to two digits, or three where two would land on a threshold."""
+    digits = 3 if float(f"{error:.2g}") in (WORKING, ROUGH) else 2
+    return f"{error:.{digits}g}" if error < 100 else about(error)
 
 
 def about(count: float) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import headwise
+from headwise.adapters.torch import TorchOracle
 from headwise.arguments import Seed, optional_whole, run_seed, tokens
 from headwise.arrays import Array
 from headwise.auditing import cost
@@ -140,7 +141,8 @@ def _device(device: object, oracle: Oracle) -> object:
     require("torch", extra="audit")
     from headwise.imitation.student import usable_device
 
-    return usable_device(getattr(oracle, "device", "cpu") if device is None else device)
+    own = oracle.device if isinstance(oracle, TorchOracle) else "cpu"
+    return usable_device(own if device is None else device)
 
 
 def _normal_inputs(

@@ -43,7 +43,9 @@ class Served:
         self.sent.numbers += answers.size
         if setting.noise:
             answers = self.rng.normal(floats(answers), setting.noise)
-        return answers if setting.decimals is None else np.round(floats(answers), setting.decimals)
+        if setting.decimals is None:
+            return answers
+        return np.round(floats(answers), setting.decimals) + 0.0  # −0.0 would give its sign away
 
     @cached_property
     def _layer(self) -> Oracle:

@@ -19,6 +19,10 @@ from headwise.oracle.calls import Oracle
 from headwise.oracle.gateway import Gateway
 
 LONGEST = 256  # the most tokens in a sequence that imitation sends
+ALSO = (
+    "An audit also takes every position's output, (batch, n, k). If the target takes only some "
+    "lengths, pass `inputs` of such a length."
+)
 SEES = "all", "last"
 
 
@@ -38,7 +42,10 @@ class Target:
         self.dim: int = X.shape[2]
         self.converts = hasattr(oracle, "in_type")  # whether it can compute in another type
         self._sent: list[Sent] = []
-        shape = self._shape(X)
+        try:
+            shape = self._shape(X)
+        except OracleError as error:
+            raise OracleError(f"{error} {ALSO}") from error.__cause__
         every = shape[1:2] == X.shape[1:2] and (len(shape) == 3 or self._follows_length())
         self._has_positions = every or len(shape) == 3
         if sees == "all" and not every:
@@ -48,6 +55,11 @@ class Target:
             )
         self.sees = sees or ("all" if every else "last")
         self.outputs = int(np.prod(shape[1 + self._has_positions :]))
+        if self._moves_last(np.s_[0]) and not self._moves_last(np.s_[-1, :-1]):
+            raise OracleError(
+                "The target's output depends on the other sequences in its batch, and not on its "
+                "own earlier tokens. It takes (n, batch, dim), so give it `batch_first=True`."
+            )
 
     @property
     def queries(self) -> int:
@@ -124,6 +136,12 @@ class Target:
             self._counted(lambda: noting, Setting(), 0), self.dim, batch_size=len(X)
         ).access.ask(X)
         return shapes[0]
+
+    def _moves_last(self, tokens: Any) -> bool:
+        """Whether turning these tokens round changes the batch's very last output at all."""
+        X = self._X.copy()
+        X[tokens] *= -1
+        return not np.array_equal(self.ask(X)[-1, -1], self.ask(self._X)[-1, -1])
 
     def _follows_length(self) -> bool:
         """Whether (batch, n) is a number at each position, and not a vector n wide by chance."""

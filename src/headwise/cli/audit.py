@@ -81,6 +81,8 @@ def audit(
         notes += [f"in {dtype}"] * bool(dtype) + ["at position zero"] * bool(positions)
         notes += ["read along one random direction"] * scalar
         if scalar:
+            if sees == "all":
+                raise ValueError("--scalar reads only the last position, so leave out --sees all")
             seed = seed or 0  # so that the report's seed gives the same direction again
             oracle = scalar_output(oracle, dim, seed)
         found = running.audit(

@@ -23,12 +23,16 @@ class Soap(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weights in (x for x in group["params"] if x.grad is not None):
-                gradient = weights.grad
+                gradient, stride = weights.grad, 1.0
                 if weights.ndim > 1:
                     gradient = gradient.flatten(0, -2)
                     weights.mul_(1 - DECAY * group["lr"])
+                    # Past Glorot's size, steps grow with the matrix, so any size can be reached.
+                    stride = (weights.square().mean() * sum(weights.shape) / 2).sqrt().clamp(1)
                 moments = self.state[weights] = self.state[weights] or _Moments(gradient)
-                weights.sub_(moments.direction(gradient).view_as(weights), alpha=group["lr"])
+                weights.sub_(
+                    moments.direction(gradient).view_as(weights) * stride, alpha=group["lr"]
+                )
 
 
 class _Moments:

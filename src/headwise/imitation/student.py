@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +18,10 @@ START = 0.2  # of Glorot's size. Small weights let the strongest heads and units
 LOOKS = 10  # at the student, in one training
 
 
-def usable_device(device: object) -> torch.device:
+def usable_device(device: Any) -> torch.device:
     try:
-        return torch.zeros(1, device=device).cpu().new_empty(0, device=device).device  # type: ignore[call-overload,no-any-return]
+        (trial := torch.zeros(1, device=device)).item()
+        return trial.device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:  # each backend's own
         raise ValueError(f"device={device!r} cannot be used: {error}") from error
 
@@ -51,7 +53,7 @@ class Student:
 
         `look` is called now and then, with the share of the steps that are done.
         """
-        self._draw(rng)
+        self.draw(rng)
         x, y = self._tensor(X), self._tensor(Y)
         size = float(Y[:BATCH].std()) or 1.0  # so that the optimiser's floor means the same for all
         rate = RATE * min(32 / X.shape[2], 1)
@@ -72,11 +74,11 @@ class Student:
         return torch.as_tensor(array).to(self.weights[0][1])
 
     @torch.no_grad()
-    def _draw(self, rng: np.random.Generator) -> None:
+    def draw(self, rng: np.random.Generator, size: float = START) -> None:
         """From shapes and names alone. A module's own draw might repeat the target's."""
         for name, tensor in self.weights:
             if tensor.ndim > 1:
-                deviation = START * math.sqrt(2 / sum(tensor.shape))
+                deviation = size * math.sqrt(2 / sum(tensor.shape))
                 tensor.copy_(torch.from_numpy(rng.normal(0, deviation, tensor.shape)))
             else:
                 tensor.fill_("bias" not in name)
