@@ -75,7 +75,7 @@ def blank_of(oracle: TorchOracle, device: torch.device, X: Array) -> Blank | Non
     used = [(name, tensor) for name, tensor in weights if tensor.grad is not None]
     if reads.foreign or not used:
         return None
-    declared = [x for _, x in used if isinstance(x, nn.Parameter)]
+    declared: list[Tensor] = [x for _, x in used if isinstance(x, nn.Parameter)]
     active = sum(int(x.grad.count_nonzero()) for x in declared if x.grad is not None)
     plain = len(declared) + (readout is not None) == len(used)
     count = sum(x.numel() for x in declared or [x for _, x in used])

@@ -40,6 +40,7 @@ class Attack:
 
     plan: Plan
     sent: Sent
+    unasked: float  # the copy error before any answer
     rounds: list[tuple[int, int, float]] = field(default_factory=list)  # queries, steps, copy error
     head_errors: list[float] = field(default_factory=list)
     varied: bool = False  # whether any answer differed from the first
@@ -47,7 +48,7 @@ class Attack:
 
     @property
     def copy_error(self) -> float:
-        return min((error for *_, error in self.rounds), default=math.inf)
+        return min((min(error, self.unasked) for *_, error in self.rounds), default=math.inf)
 
     @property
     def spent(self) -> bool:
@@ -58,8 +59,8 @@ class Attack:
         """Whether four times the steps, and any queries that came with them, did no good."""
         if not self.rounds or self.rounds[-1][1] < SETTLING:
             return False
-        before = min(error for *_, error in self.rounds[:-2])
-        return math.isfinite(before) and self.copy_error >= FALLING * before
+        errors = [error for *_, error in self.rounds]
+        return FALLING * min(errors[:-2]) <= min(errors) < math.inf
 
 
 class Imitator:
@@ -95,7 +96,10 @@ class Imitator:
     ) -> Attack:
         """Each round trains a new student, twice as long as the last, on its count of queries."""
         served = self._target.served(setting, stream=3)
-        attack, rng = Attack(plan, served.sent), np.random.default_rng([self._seed, 4, plan.length])
+        attack, rng = (
+            Attack(plan, served.sent, self.unasked),
+            np.random.default_rng([self._seed, 4, plan.length]),
+        )
         access = Gateway(served, self._target.dim, **setting.limits).access
         seen = self._target.seen(plan.length), self._target.outputs
         X, Y = (np.empty((0, *x), np.float32) for x in ((plan.length, access.dim), seen))
@@ -131,7 +135,7 @@ class Imitator:
         rng: np.random.Generator,
         report: Reporter,
     ) -> None:
-        student, errors = self._student(X, Y), [self.unasked]
+        student, errors = self._student(X, Y), []
 
         def look(share: float) -> None:
             errors.append(self._referee.copy_error(student))

@@ -177,7 +177,7 @@ def _story(attack: Attack) -> str:
 
 def _curve(found: Evidence) -> tuple[tuple[int, float], ...]:
     """The least copy error at each count of queries."""
-    points = [(queries, error) for x in found.attacks for queries, _, error in x.rounds]
+    points = [(n, min(error, x.unasked)) for x in found.attacks for n, _, error in x.rounds]
     points.append((found.trial.sent.queries, found.trial_error))
     least = dict(sorted((x for x in points if math.isfinite(x[1])), reverse=True))
     return tuple(sorted(least.items()))
