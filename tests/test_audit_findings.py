@@ -184,6 +184,12 @@ def test_a_target_that_defeats_every_method_is_not_called_safe(scripted):
     assert (found.verdict, found.recommended) == ("not recovered", ())
 
 
+def test_a_row_that_can_show_nothing_says_that_it_was_kept_short(scripted):
+    _, row = scripted([0.9], block(norm_first=False), undefended=0.9, decimals=[3]).rows
+    assert "kept short" in row.reason
+    assert "within 500 steps" in row.detail
+
+
 @pytest.mark.parametrize(("undefended", "finding"), [(0.01, "stopped"), (0.9, "no conclusion")])
 def test_a_student_must_succeed_with_no_defence_though_an_exact_method_did(
     undefended, finding, scripted

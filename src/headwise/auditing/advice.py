@@ -8,6 +8,10 @@ from headwise.auditing.settings import includes
 NO_PROOF = "This is no proof of safety: our methods failed once, and a better one may succeed."
 KEEP_OUT = "Keep untrusted callers from sending vectors of their own to this layer."
 MAY_LEAK = "Treat this layer as one that leaks, since an attacker with more time would do better."
+UNKNOWN = (
+    "Nothing was shown to leak, so this audit cannot show that any defence helps. More training "
+    "steps may settle it, and so may an audit of one block at a time."
+)
 ON_BUDGET = (
     "A budget limits honest users just as much. It holds only if it covers all of an attacker's "
     "accounts, for as long as the weights are in use."
@@ -31,8 +35,7 @@ def recommended(rows: Sequence[Row]) -> list[Row]:
 
 def advice(rows: Sequence[Row], random_inputs: bool) -> list[str]:
     if not any(row.finding == "leaks" for row in rows):
-        unknown = "Nothing was shown to leak, so this audit cannot show that any defence helps."
-        return [MAY_LEAK, KEEP_OUT] if any(row.may_leak for row in rows) else [unknown]
+        return [MAY_LEAK, KEEP_OUT] if any(row.may_leak for row in rows) else [UNKNOWN]
     if not (best := recommended(rows)):
         return [f"No setting was shown to stop every method, so none is recommended. {KEEP_OUT}"]
     lines = [f"These stopped every method: {'; or '.join(map(_with_cost, best))}."]

@@ -37,6 +37,7 @@ class Evidence:
     plans: list[Plan] = field(default_factory=list)
     attacks: list[Attack] = field(default_factory=list)
     error: Exception | None = None  # that kept imitation from ending
+    brief: bool = False  # whether imitation got only its first rounds
     output_change: float | None = None
 
     @property
@@ -127,7 +128,7 @@ class Auditor:
         steps = self.steps
         if found is not first and first.attacks and first.copy_error > WORKING and not scarce:
             # This row can neither stop us nor give a better copy than the undefended one did.
-            plans, steps = plans[:1], min(steps, 2 * FIRST)
+            plans, steps, found.brief = plans[:1], min(steps, 2 * FIRST), True
         for plan in plans:
             counts = self._counts(plan, limit, at_once=scarce or plan.long)
             found.attacks.append(attack := imitator.attack(setting, plan, counts, steps, report))

@@ -132,13 +132,15 @@ def _doubts(found: Evidence, auditor: Auditor, outcome: Outcome) -> Iterator[str
         yield "imitation did not run"
     if not math.isfinite(found.copy_error):
         yield "imitation diverged"
-    falling = "the copy may still improve with more `steps`"
+    if found.brief:
+        yield "imitation was kept short here, as it got no working copy even with no defence"
+    falling = "the copy may still improve with more training steps"
     if not setting.defences:
         yield "imitation had stopped improving, far from a copy" if attacks[0].settled else falling
     if any(attack.varied for attack in attacks):  # answers that never change show nothing
         yield from _plenty(found, auditor)
     if len(attacks) < len(found.plans) or any(x.rounds[-1][1] < SETTLING for x in attacks):
-        yield f"imitation had fewer than {SETTLING:,} `steps`"
+        yield f"imitation had fewer than {SETTLING:,} training steps"
     if not all(attack.settled for attack in attacks):
         yield falling
     if min((x.copy_error for x in auditor.evidence[0].attacks), default=math.inf) >= ROUGH:

@@ -47,7 +47,7 @@ ON_TYPES = (
     "and outputs were rounded to that type. Really computing in it is noisier, so it may leak less "
     "and would change normal outputs more."
 )
-ON_STEPS = "With fewer than {:,} `steps`, as here, no setting can count as stopped."
+ON_STEPS = "With fewer than {:,} training steps, as here, no setting can count as stopped."
 ON_ARCHITECTURE = {
     "known": "Imitation trained the layer's own architecture, with every weight drawn afresh.",
     "guessed": (
@@ -55,8 +55,8 @@ ON_ARCHITECTURE = {
         "units. An attacker who knows the real one may do better."
     ),
     None: (
-        "Imitation did not run, so no setting can count as stopped. It needs `steps` above 0, and "
-        'torch, which comes with the `audit` extra: pip install ".[audit]".'
+        "Imitation did not run, so no setting can count as stopped. It needs steps above 0, and "
+        'torch, which comes with the audit extra: pip install ".[audit]".'
     ),
 }
 
