@@ -389,3 +389,27 @@ def test_large_half_precision_products_round_as_torchs_own_do(dtype):
         own = module.to(dtype)(X.to(dtype))[:, -1].double().numpy()
         unrounded = module.double()(X.to(dtype).double())[:, -1].numpy()
     assert np.linalg.norm(answers - own) < 0.3 * np.linalg.norm(unrounded - own)
+
+
+@pytest.mark.parametrize("norm_first", [True, False])
+def test_an_overridden_part_is_not_skipped_by_the_fused_kernel(norm_first):
+    class Halved(nn.TransformerEncoderLayer):
+        def _ff_block(self, x):
+            return super()._ff_block(x) / 2
+
+    layer = Halved(8, 2, 8, 0.0, batch_first=True, norm_first=norm_first).eval()
+    x = torch.randn(2, 5, 8)
+    wanted = layer(x).detach().numpy()[:, -1]  # with gradients on, torch takes the slow path
+    for module in (layer, nn.Sequential(layer)):
+        assert from_torch(module, dim=8)(x.numpy()) == pytest.approx(wanted, abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:TF32")
+def test_an_inherited_precision_does_not_outlive_its_parent():
+    oracle, mkldnn = from_torch(nn.MultiheadAttention(8, 2)), torch.backends.mkldnn
+    mkldnn.matmul.fp32_precision = "none"  # torch's default, which is to inherit
+    before = mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision
+    with mkldnn.flags(enabled=True, fp32_precision="bf16"):
+        oracle(np.ones((1, 2, 8)))
+        assert mkldnn.matmul.fp32_precision == "bf16"
+    assert (mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision) == before

@@ -1,5 +1,7 @@
 """ONNX graphs built node by node, for the shapes and inputs that an export can have."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -133,4 +135,30 @@ def test_a_refusal_names_the_true_cause(graph, options, message):
 def test_a_git_lfs_pointer_is_named(tmp_path):
     (path := tmp_path / "layer.onnx").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(FormatError, match="Git LFS pointer"):
+        from_onnx(path)
+
+
+def test_an_input_that_declares_no_shape(graph):
+    assert from_onnx(graph({"x": None}), dim=4)(X) == pytest.approx(attend(X))
+
+
+def test_a_workers_copy_refuses_a_file_that_was_replaced(graph):
+    oracle = from_onnx(graph())
+    assert copy.copy(oracle)(X) == pytest.approx(attend(X))
+    graph(V=1.001 * V)
+    with pytest.raises(OracleError, match="has changed since"):
+        copy.copy(oracle)
+
+
+def test_a_missing_kernel_is_not_called_damage(graph):
+    model = onnx.load(
+        path := graph(
+            after=["half = Cast y", "sum = MatMul half half", "out = Cast sum"], output="out"
+        )
+    )
+    casts = [node for node in model.graph.node if node.op_type == "Cast"]
+    for node, kind in zip(casts, ("BFLOAT16", "DOUBLE"), strict=True):
+        node.attribute.append(onnx.helper.make_attribute("to", getattr(onnx.TensorProto, kind)))
+    onnx.save(model, path)
+    with pytest.raises(OracleError, match="no CPU kernel"):
         from_onnx(path)

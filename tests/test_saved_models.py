@@ -105,3 +105,36 @@ def test_shards(tmp_path):
     min(folder.glob("model-*")).unlink()
     with pytest.raises(OSError, match="model-00001"):
         from_pretrained(folder)
+
+
+FREQUENCIES = "layers.0.self_attn.rotary_emb.inv_freq"
+
+
+@pytest.mark.parametrize(
+    ("harmless", "harmful", "message"),
+    [
+        (({"rope_interleaved": False}, {}), ({"use_rope": False}, {}), "use_rope"),
+        (({"rotary_dim": None}, {}), ({"rotary_dim": 0}, {}), "rotary_dim"),
+        (({"mine": {"alibi": False}}, {}), ({"mine": {"more": {"alibi": True}}}, {}), "alibi"),
+        (
+            ({}, {FREQUENCIES: torch.tensor([1, 0.01]).half()}),
+            ({}, {FREQUENCIES: torch.tensor([1, 0.0101])}),
+            "frequencies of its own",
+        ),
+    ],
+)
+def test_what_would_change_a_rotary_layer_unseen(harmless, harmful, message, tmp_path):
+    def answers(name, *edits):
+        return from_pretrained(saved(tmp_path / name, *edits, kind="llama"))(X)
+
+    assert np.array_equal(answers("harmless", *harmless), answers("plain"))
+    with pytest.raises(ValueError, match=message):
+        answers("harmful", *harmful)
+
+
+def test_a_network_that_runs_in_chunks_takes_every_length(tmp_path):
+    plain, chunked = (
+        from_pretrained(saved(tmp_path / str(n), {"chunk_size_feed_forward": n}), part="block")
+        for n in (0, 3)
+    )
+    assert np.array_equal(chunked(X), plain(X))

@@ -113,3 +113,63 @@ def test_bad_arguments():
         substitute(model, "layer.safetensors")
     with pytest.raises(ValueError, match="only another sublayer"):
         substitute(substitute(model, truth(model, part="sublayer")), truth(model))
+
+
+def decoder(kind="llama", **changes):
+    return tiny(kind, transformers.AutoModelForCausalLM, **changes)
+
+
+@torch.no_grad()
+def assert_same_logits(model, layer=0, ids=IDS[1:], **inputs):
+    found = substitute(model, truth(model, layer), layer)(ids, **inputs).logits
+    torch.testing.assert_close(found, model(ids, **inputs).logits, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_decoder_that_is_made_bidirectional(kind):
+    assert_same_logits(decoder(kind, is_causal=False))
+    assert_same_logits(decoder(kind), is_causal=False)
+
+
+def test_a_layer_keeps_its_own_cache_when_an_earlier_one_was_removed():
+    model = decoder(num_hidden_layers=3)
+    del model.model.layers[0]
+    assert_same_logits(model, layer=1)
+
+
+def test_masks_are_added_and_must_be_the_same_for_every_head():
+    model, steps = decoder(), torch.arange(6.0)
+    mask = -0.3 * (steps[:, None] - steps).abs().expand(1, 4, 6, 6)
+    assert_same_logits(model, attention_mask=mask)
+    with pytest.raises(ValueError, match="mask that differs by head"):
+        assert_same_logits(model, attention_mask=mask * steps[:4, None, None])
+
+
+def test_a_host_whose_angles_have_changed_is_refused():
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 16}
+    rope |= {"factor": 4.0, "short_factor": [1.0] * 3, "long_factor": [2.0] * 3}
+    long, edited = decoder(max_position_embeddings=64, rope_parameters=rope), decoder()
+    edited.config.rope_parameters["rope_theta"] = 10.0
+    assert_same_logits(long)
+    for model in (long, edited, decoder().bfloat16().float()):
+        with pytest.raises(ValueError, match="rotary angles are not those"):
+            assert_same_logits(model, ids=IDS[1:].repeat(1, 4))
+
+
+def test_a_rotary_host_that_was_loaded_in_half_precision(tmp_path):
+    decoder().save_pretrained(tmp_path)
+    model = transformers.AutoModel.from_pretrained(tmp_path, dtype="bfloat16")
+    ids = IDS[1:].repeat(1, 100)
+    found = substitute(model, truth(model))(ids)[0]
+    torch.testing.assert_close(found, model(ids)[0], rtol=0, atol=0.05)
+
+
+def test_a_static_cache_that_is_laid_out_ahead():
+    model, options = decoder(), {"cache_implementation": "static", "prefill_chunk_size": 4}
+    texts = [x.generate(IDS[1:], max_new_tokens=4, **options) for x in (model, both_layers(model))]
+    assert torch.equal(*texts)
+
+
+def test_attention_weights_are_refused():
+    with pytest.raises(ValueError, match="output_attentions"):
+        assert_same_logits(decoder(attn_implementation="eager"), output_attentions=True)

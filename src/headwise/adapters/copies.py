@@ -60,6 +60,9 @@ class Copy:
         for module in modules:
             if module.training:
                 module.eval()
+            if isinstance(module, nn.TransformerEncoderLayer):
+                # This turns its fused kernel off, which would skip any part that was overridden.
+                module.activation_relu_or_gelu = 0
         self.module.eval()
         # `Module.to` would miss the loose ones, and drop the imaginary part of complex ones.
         for x in (*self.tensors, *self.module.parameters(), *self.module.buffers()):

@@ -1,5 +1,6 @@
 """Each kind of attention module: how to recognise it, run it, and find its projections."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -204,6 +205,22 @@ def unsupported(module: torch.nn.Module, advice: str) -> TypeError:
         f"{kind.__name__} is not a supported attention module, or a block that holds one. Those "
         f"are: {', '.join(CLASSES)}. {advice}"
     )
+
+
+def require_self_contained(module: torch.nn.Module) -> None:
+    """Refuse a module of transformers' that its host may give more than tokens and padding."""
+    if not class_of(module).__module__.startswith("transformers."):
+        return
+    if hasattr(module, "main_input_name"):
+        raise unsupported(
+            module,
+            "A whole model takes token ids, and from_pretrained gives the layers of a supported "
+            "one. Or else pass one of its blocks.",
+        )
+    _, _, *named = inspect.signature(class_of(module).forward).parameters.values()  # type: ignore[attr-defined]
+    others = {x.name for x in named if x.kind != x.VAR_KEYWORD} - {"attention_mask"}
+    if others or any(getattr(part, "is_causal", False) for part in module.modules()):
+        raise unsupported(module, "Pass `call`, to give it the masks and positions that it needs.")
 
 
 def class_of(module: torch.nn.Module) -> type:

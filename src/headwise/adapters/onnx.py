@@ -3,13 +3,16 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from headwise.adapters.onnx_graph import Graph
 from headwise.adapters.onnx_trial import read_outputs, require_token_inputs, try_shapes
 from headwise.arguments import readout_vector
-from headwise.arrays import Array, dots
+from headwise.arrays import Array, dots, norm
+from headwise.errors import OracleError
 from headwise.extras import require
 
 
@@ -38,7 +41,11 @@ class OnnxOracle:
         self._readout = readout_vector(readout, outputs)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return OnnxOracle, self._arguments  # a session cannot be pickled, so a worker opens its own
+        # A session cannot be pickled, so a worker opens its own.
+        return _reopened, (self._arguments, self._trial())
+
+    def _trial(self) -> Array:
+        return self(np.random.default_rng(0).standard_normal((2, 3, self.dim)))
 
     def __call__(self, X: Array) -> Array:
         output = self._graph.outputs([X] * len(self._graph.inputs))
@@ -53,3 +60,15 @@ class OnnxOracle:
             return output if self._readout is None else dots(output, self._readout)[..., None]
 
         return answers
+
+
+def _reopened(arguments: tuple[Any, ...], expected: Array) -> OnnxOracle:
+    """Compared by answers and not by bytes, since a graph may keep its weights in other files."""
+    found = (oracle := OnnxOracle(*arguments))._trial()
+    if found.shape != expected.shape or norm(found - expected) > oracle._graph.rounding * norm(
+        expected
+    ):
+        raise OracleError(
+            f"{arguments[0]} has changed since it was opened, and gives other answers."
+        )
+    return oracle

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,12 @@ TYPES: dict[str, type[np.floating[Any]]] = {
 }
 
 
+class Input(NamedTuple):
+    name: str
+    type: str
+    shape: list[Any]
+
+
 class Graph:
     """`batch` is the fixed batch size, if any, and `positions` says if the output has that axis."""
 
@@ -30,9 +36,18 @@ class Graph:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented as error:
+            raise OracleError(
+                f"ONNX Runtime has no CPU kernel for a step of {path}, as it has none for most "
+                f"steps in bfloat16. Export the layer in float32. The failure: {error}"
+            ) from error
         except Exception as error:
             raise FormatError(f"ONNX Runtime cannot open {path}: {error}") from error
-        self.path, self.inputs = path, self._session.get_inputs()
+        self.path = path
+        # An input that declares no shape has an empty one, and trial runs then show what it takes.
+        self.inputs = [
+            Input(x.name, x.type, x.shape or [None] * 3) for x in self._session.get_inputs()
+        ]
         self.output: str = self._session.get_outputs()[0].name
         unfit = [x for x in self.inputs if x.type not in TYPES or len(x.shape) != 3]
         if unfit or not self.inputs:
@@ -47,6 +62,11 @@ class Graph:
         self.batch, self.positions = next(iter(self.declared(0)), None), False
         # A query of one token, beside keys of any length, gets the last token.
         self._single = [x.shape[1] == 1 for x in self.inputs]
+
+    @property
+    def rounding(self) -> float:
+        """The relative difference between two machines' answers that rounding can explain."""
+        return 16 * max(float(np.finfo(TYPES[x.type]).eps) for x in self.inputs)
 
     def declared(self, axis: int) -> list[int]:
         """The different sizes at which the inputs fix an axis."""

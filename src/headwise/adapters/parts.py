@@ -36,9 +36,11 @@ class AttentionPart:
     def __call__(self, module: Any, x: Tensor, at: slice = LAST) -> Tensor:
         x, keywords = self.positions(x, at) if self.positions else (x, {})
         attention = self.attention(module)
-        if at == EVERY and getattr(getattr(attention, "self", attention), "is_causal", False):
+        heads = getattr(attention, "self", attention)
+        if at == EVERY and getattr(heads, "is_causal", False):
+            causal = getattr(getattr(heads, "config", None), "is_causal", None) is not False
             window = self.positions.window if self.positions else None
-            keywords["attention_mask"] = _causal_mask(x, window)
+            keywords["attention_mask"] = _host_mask(x, causal, window)
         if x.dtype == torch.float64 and getattr(attention, "reorder_and_upcast_attn", False):
             attention.reorder_and_upcast_attn = False  # GPT-2's same scores, but only in float32
         return self._forward(module, x, at, keywords)
@@ -84,6 +86,8 @@ class BlockPart(AttentionPart):
 
     def _forward(self, module: Any, x: Tensor, at: slice, keywords: dict[str, Any]) -> Tensor:
         axis = position_axis(self.attention(module))
+        if getattr(module, "chunk_size_feed_forward", 0):
+            module.chunk_size_feed_forward = 0  # the same outputs, but chunks fit only some lengths
         output: Tensor = module(x.movedim(1, axis), *self.block.arguments, **keywords)
         return output.movedim(axis, 1)[:, at]
 
@@ -134,11 +138,11 @@ class StackPart:
         """Each block runs whole, so nothing is assumed of it."""
 
 
-def _causal_mask(x: Tensor, window: int | None) -> Tensor:
+def _host_mask(x: Tensor, causal: bool, window: int | None) -> Tensor:
     """What the host adds to the scores. The last position needs none, as it sees every token."""
     places = torch.arange(n := x.shape[1], device=x.device)
     distances = places[:, None] - places
-    hidden = (distances < 0) | (distances >= (window or n))
+    hidden = (causal & (distances < 0)) | (distances.abs() >= (window or n))
     return x.new_zeros(1, 1, n, n).masked_fill(hidden, -torch.inf)
 
 

@@ -42,6 +42,19 @@ class Positions:
         embedding.to(x.device, torch.promote_types(x.dtype, torch.float32))
         return x, {"position_embeddings": embedding(x, places), "attention_mask": None}
 
+    def require_same_turns(self, places: Tensor, cos: Tensor, sin: Tensor) -> None:
+        """The host's tables for these places must be those of `angles`, to rounding."""
+        turns = places[..., None].float() * self.angles.to(places.device)
+        pairs = (cos, turns.cos()), (sin, turns.sin())
+        slack = torch.finfo(cos.dtype).eps + torch.finfo(turns.dtype).eps * (4 + 4 * turns.abs())
+        if any(((a[..., : b.shape[-1]] / self.gain - b).abs() > slack).any() for a, b in pairs):
+            raise ValueError(
+                f"On positions up to {int(places.max()):,}, the host's rotary angles are not those "
+                "that its config gives short sequences, and a substituted layer keeps its own. "
+                "LongRoPE and dynamic scaling change them past some length. So does editing the "
+                "config after loading, or a cast to half precision after loading."
+            )
+
     def scaled(self, query: Affine, width: int) -> Affine:
         """The query projection with the gain that its turning rows and the key's are given."""
         weight, bias = query

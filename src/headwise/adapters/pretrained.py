@@ -156,4 +156,8 @@ def _load(name: str, layers: range, part: str, at_zero: bool) -> Any:
         }
         for path in needed[part]:
             saved.require_all_loaded(name, fields, report, path)
+        if hasattr(model, "rotary_emb") and not at_zero:
+            ends = f"{attention}.rotary_emb.inv_freq", "model.rotary_emb.inv_freq"
+            keys = [key for key in tensors if key.endswith(ends)]
+            saved.require_saved_angles(name, fields, keys, model.rotary_emb.inv_freq)
     return model

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container, Iterator
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,9 @@ VARIANTS = re.compile(
     "position_embedding_type|alibi|relative_(att|pos)|rotary|(^|_)rope|attn_logit|clip_qkv|sinks?$"
     "|qk_?(layer_?)?norm|(sliding|attention)_window$|window_size|query_pre_attn"
     "|(attn|attention)_(multiplier|scale|temperature|softcap)"
+)
+ROTATES = re.compile(
+    r"((use|apply|enable)_)?(rope|rotary)(_dim|_pct|_(pos\w*_)?emb(eddings?)?)?|position_embedding_type"
 )
 # Older names that transformers translates into `rope_parameters`, by the families that read them.
 ROTARY = {"rope_theta", "rope_scaling"}
@@ -69,13 +73,17 @@ def require_known_fields(name: str, fields: dict[str, Any], layers: range, at_ze
             )
     known = AutoConfig.for_model(fields["model_type"]).to_dict()
     translated = ROTARY | PARTIAL_ROTARY.get(fields["model_type"], set())
-    for key, value in fields.items():
+    for key, value in _flattened(fields, known):
         # No rotation has an effect at position 0.
         harmless = re.search("rotary|rope", key) if at_zero else key in translated
         whole = key == "partial_rotary_factor" and value == 1
         rotary = "rope_parameters" in known and (harmless or whole)
         unused = key == "sliding_window" and fields.get("use_sliding_window") is False
-        if VARIANTS.search(key) and not (key in known or value in OFF or rotary or unused):
+        # For most fields off is the usual state, but a rotary family's rotation is on.
+        off = value in OFF and not (
+            value is not None and "rope_parameters" in known and ROTATES.fullmatch(key)
+        )
+        if VARIANTS.search(key) and not (key in known or off or rotary or unused):
             raise ValueError(
                 f"{name} sets {key}={value!r}, which transformers' {fields['model_type']} "
                 f"ignores, so a different layer would be run. {YOURSELF}"
@@ -87,8 +95,15 @@ def require_known_fields(name: str, fields: dict[str, Any], layers: range, at_ze
         )
 
 
-def read_headers(name: str, fields: dict[str, Any]) -> dict[str, Tensor]:
-    """Every saved tensor's shape and type, without its values."""
+def _flattened(fields: dict[str, Any], known: Container[str]) -> Iterator[tuple[str, Any]]:
+    """The fields, and those inside each that transformers does not read."""
+    for key, value in fields.items():
+        yield key, value
+        if isinstance(value, dict) and key not in known and key not in ROTARY:
+            yield from _flattened(value, ())
+
+
+def _weight_files(name: str, fields: dict[str, Any]) -> Iterator[Path]:
     options = [fields["transformers_weights"]] if "transformers_weights" in fields else WEIGHT_FILES
     first = next(filter(None, (_find(name, option) for option in options)), None)
     if first is None:
@@ -97,10 +112,16 @@ def read_headers(name: str, fields: dict[str, Any]) -> dict[str, Tensor]:
     if first.suffix == ".json":
         shards = _read_json(first)["weight_map"].values()
         files = {shard: _find(name, shard) for shard in set(shards)}
-    tensors: dict[str, Tensor] = {}
     for shard, file in files.items():
         if file is None:
             raise FileNotFoundError(f"{name} lacks {shard}, which its index lists.")
+        yield file
+
+
+def read_headers(name: str, fields: dict[str, Any]) -> dict[str, Tensor]:
+    """Every saved tensor's shape and type, without its values."""
+    tensors: dict[str, Tensor] = {}
+    for file in _weight_files(name, fields):
         try:
             tensors |= load_state_dict(file, map_location="meta")
         except Exception as error:
@@ -139,6 +160,20 @@ def exact_type(
             raise ValueError(f"{name} is quantised: {key} is saved as {dtype}. {YOURSELF}")
     declared = [config.dtype] if config.dtype in FLOATS else []
     return reduce(torch.promote_types, [*declared, *types.values()]) if types else "auto"
+
+
+def require_saved_angles(name: str, fields: dict[str, Any], keys: list[str], used: Tensor) -> None:
+    """transformers drops the rotary frequencies that `keys` name, so they must be those `used`."""
+    for file in _weight_files(name, fields) if keys else ():
+        held = load_state_dict(file)  # mapped into memory, and read only where it is used
+        for key in held.keys() & keys:
+            kind = torch.finfo(held[key].dtype)
+            slack = max(kind.eps, 1e-5), kind.smallest_normal * kind.eps
+            if held[key].shape != used.shape or not used.allclose(held[key].to(used), *slack):
+                raise ValueError(
+                    f"{name} holds rotary frequencies of its own, {key}, and transformers would "
+                    f"use others, from its config.json. {YOURSELF}"
+                )
 
 
 def require_all_loaded(

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -57,23 +58,27 @@ def _change_shared(
 ) -> Iterator[Callable[[], Any]]:
     """Change each setting that needs it, and yield the way to change it back."""
 
-    def change(owner: object, name: str, value: object) -> Callable[[], None]:
-        before = getattr(owner, name)
-        setattr(owner, name, value)
-        return lambda: setattr(owner, name, before)
-
     if default not in (None, dtype := torch.get_default_dtype()):
         torch.set_default_dtype(default)
         yield lambda: torch.set_default_dtype(dtype)
     if hasattr(torch.backends, "fp32_precision"):
         for name in BACKENDS.get(device.type, ()):
             if (backend := attrgetter(name)(torch)).fp32_precision in ("tf32", "bf16"):
-                yield change(backend, "fp32_precision", "ieee")
+                yield partial(_restore_precision, backend, backend.fp32_precision)
+                backend.fp32_precision = "ieee"
     elif (precision := torch.get_float32_matmul_precision()) != "highest":
         torch.set_float32_matmul_precision("highest")
         yield lambda: torch.set_float32_matmul_precision(precision)
     if parametrize._cache_enabled:  # a copy would share the original's entries
-        yield change(parametrize, "_cache_enabled", 0)
+        yield partial(setattr, parametrize, "_cache_enabled", parametrize._cache_enabled)
+        parametrize._cache_enabled = 0
+
+
+def _restore_precision(backend: Any, precision: str) -> None:
+    """A precision that was only inherited stays so, or it would outlive its parent's."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision
 
 
 def _is_slow(args: tuple[Tensor | None, ...], dtype: torch.dtype) -> bool:

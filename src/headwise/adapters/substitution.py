@@ -51,7 +51,7 @@ def substitute(model: Host, recovered: Attention | Result, layer: int = 0) -> Ho
     _require_fit(found, model)
     _require_part(found, module, block)
     twin: Any = Copy(model).module
-    _install(found, twin.base_model.get_submodule(path), block, index)
+    _install(found, twin.base_model.get_submodule(path), block, model.config)
     result: Host = twin
     return result
 
@@ -100,7 +100,7 @@ def _require_part(found: Layer, module: torch.nn.Module, block: Block) -> None:
         )
 
 
-def _install(found: Layer, module: torch.nn.Module, block: Block, index: int) -> None:
+def _install(found: Layer, module: torch.nn.Module, block: Block, config: Any) -> None:
     """The block keeps its own forward, and with it the residual, which `found` must not repeat."""
     import torch
     from torch import nn
@@ -122,6 +122,6 @@ def _install(found: Layer, module: torch.nn.Module, block: Block, index: int) ->
     parts = {path: x.to(like) for path, x in parts.items()}
     # Recovered factors need not be as well scaled as trained ones, so half precision is avoided.
     dtype = torch.promote_types(like.dtype, torch.float32)
-    parts[place] = Replacement(found, index, bool(old.is_causal)).to(like.device, dtype)
+    parts[place] = Replacement(found, old, config).to(like.device, dtype)
     for path, part in (parts | {path: nn.Identity() for path in projections}).items():
         module.set_submodule(path, part.train(module.training))

@@ -56,7 +56,7 @@ def from_torch(
         call: `call(module, x)` runs the copy, for a forward that needs a mask or other arguments.
     """
     require("torch")
-    from headwise.adapters.families import class_of, library_class, unsupported
+    from headwise.adapters.families import library_class, require_self_contained
     from headwise.adapters.parts import choose
 
     at_zero = is_zero(positions)
@@ -70,9 +70,8 @@ def from_torch(
             f"`{'part' if part else 'positions'}` goes with the supported Hugging Face families "
             "only, and not with `call`"
         )
-    if not (known or call) and class_of(module).__module__.startswith("transformers."):
-        whole_model = "A whole model takes token ids, and from_pretrained gives its layers."
-        raise unsupported(module, f"{whole_model} Or else pass `call`.")
+    if not (known or call):
+        require_self_contained(module)
     dim = None if dim is None or known else whole("dim", dim, 1)
     dtype = None if dtype is None else float_type(dtype)
     return TorchOracle(module, known, readout, dtype, dim, call=call)
