@@ -270,3 +270,13 @@ def test_clamped_norm_after_is_no_block():
 def test_a_spent_budget_gives_a_lower_bound(recovered, budget):
     message = message_of(recover_from_block, oracle_of(Block(Sublayer(d=D))), max_queries=budget)
     assert budget < int(re.search(r"needs at least (\d+)", message)[1]) <= recovered.queries
+
+
+@pytest.mark.parametrize("scaled", [slice(None), slice(5, 6)], ids=["all", "one"])
+def test_a_scaled_residual_is_refused(scaled):
+    block, change = Block(NanoHalf()).eval(), torch.zeros(D)
+    change[scaled] = -0.02
+    model = recover_from_block(from_torch(block), D, rng=0).model
+    block.first.register_forward_hook(lambda _, x, y: y + change * x[0])
+    with pytest.raises(RecoveryError, match=r"residual is not the identity, but off by 2\.0e-02"):
+        verify(model, from_torch(block), rng=0)

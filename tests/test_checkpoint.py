@@ -5,7 +5,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -192,17 +192,22 @@ def test_oracles_that_differ_in_the_fortieth_digit(path):
     assert_refused(path, "another oracle", HIDDEN.oracle(40))
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_weak_head_that_has_changed_is_not_vouched_for(seed, path):
+@pytest.mark.parametrize("seed", range(3))
+def test_a_weak_head_that_has_changed_is_learned_anew_or_refused(seed, path):
     W, v = (rng := np.random.default_rng(seed)).normal(0, 0.35, (2, 4, 8, 8))
-    W[1] *= 1e-6
-    changed = W.copy()
-    changed[1] += rng.normal(0, 0.35e-6, (8, 8))
-    old, new = (oracle({"W": x, "v": v} | NO_EXTRAS) for x in (W, changed))
-    recover(lambda X: old(X).float(), 8, rng=0, checkpoint=path)
-    with suppress(CheckpointError):
-        result = recover(lambda X: new(X).float(), 8, checkpoint=path)
-        assert_promises(result, Attention(changed, v))
+    W[1] *= 1e-7
+    change = np.zeros_like(W)
+    change[1] = rng.normal(0, 0.35e-7, (8, 8))
+
+    def run(W, **options):
+        target = oracle({"W": W, "v": v} | NO_EXTRAS)
+        return recover(lambda X: target(X).float(), 8, checkpoint=path, **options)
+
+    run(W, rng=0)
+    # This change is as large as the head, but below the rounding of ordinary answers.
+    assert_promises(run(W + change), Attention(W + change, v))
+    with pytest.raises(CheckpointError, match="another oracle"):
+        run(W + 100 * change)
 
 
 @pytest.mark.parametrize("change", [0, 1e-8, 1e-7])

@@ -173,3 +173,15 @@ def test_the_error_covers_a_sharp_head(dtype, seed):
     error = np.linalg.norm(result.model(X) - truth) / np.linalg.norm(truth)
     assert result.error / 30 < error < 4 * result.error
     assert result.checked_length == 256
+
+
+@pytest.mark.parametrize("fault", ["raises", "nan"])
+@pytest.mark.parametrize("past", [20, 50, 200])
+def test_one_passing_failure_does_not_end_the_check(fault, past):
+    def failing_once(target):
+        first = iter([limited(target, 0, fault)])
+        return lambda X: (next(first, target) if X.shape[1] > past else target)(X)
+
+    assert recover(failing_once(EXACT), 3, rng=0).checked_length == 256
+    with pytest.raises(RecoveryError, match="from length 129 on"):
+        recover(failing_once(windowed(EXACT, 128)), 3, rng=0)

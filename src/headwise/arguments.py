@@ -12,6 +12,7 @@ from headwise.precision import MAX_DIGITS, balls
 
 Seed = int | np.random.SeedSequence | np.random.Generator | None
 
+MAX_COUNT = 10**18  # of anything that has no lower limit of its own: it fits in 64 bits
 MAX_DIM = 16_384  # one dense d×d array, which learners need, then takes 2 GB
 MAX_BYTES = 32 * 10**9  # of heads that the user announces
 
@@ -21,22 +22,27 @@ def run_seed(rng: Seed) -> int:
     return int(np.random.default_rng(rng).integers(2**63))
 
 
-def whole(name: str, value: object, least: int) -> int:
-    """The argument called `name`, if it is an integer of at least `least`."""
+def whole(name: str, value: object, least: int, most: float = MAX_COUNT) -> int:
+    """The argument called `name`, if it is an integer from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
-    return int(value)
+    if (size := int(value)) > most:
+        shown = f"{size:,}" if size < 10**30 else f"about 1e{math.log10(size):.0f}"
+        raise ValueError(f"{name} must be at most {most:,}, not {shown}")
+    return size
 
 
-def optional_whole(name: str, value: object, least: int) -> int | None:
-    return None if value is None else whole(name, value, least)
+def optional_whole(name: str, value: object, least: int, most: float = MAX_COUNT) -> int | None:
+    return None if value is None else whole(name, value, least, most)
 
 
 def dimension(given: int | None, declared: object) -> int:
     if given is None and declared is None:
-        raise TypeError("dim is needed, since the oracle has no `dim` attribute")
+        raise TypeError(
+            "dim is needed (--dim on the command line), since the oracle has no `dim` attribute"
+        )
     dim = whole("dim", declared if given is None else given, 1)
     if isinstance(declared, int) and declared != dim:
         raise ValueError(f"dim is {dim}, but the oracle's own `dim` is {declared}")
@@ -48,14 +54,17 @@ def dimension(given: int | None, declared: object) -> int:
     return dim
 
 
-def _number(name: str, value: object) -> float:
+def real_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} must be at most 1.7e308, the largest float") from None
 
 
 def tolerance(value: object, name: str = "tol") -> float:
-    if not 0 <= (number := _number(name, value)) < math.inf:
+    if not 0 <= (number := real_number(name, value)) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, not {value}")
     return number
 
@@ -63,7 +72,7 @@ def tolerance(value: object, name: str = "tol") -> float:
 def largest_norm(value: object) -> float:
     if value is None:
         return math.inf
-    if not (number := _number("max_norm", value)) > 0:
+    if not (number := real_number("max_norm", value)) > 0:
         raise ValueError(f"max_norm must be positive, not {value}")
     return number
 
@@ -75,7 +84,7 @@ def whole_digits(value: object) -> int:
 
 
 def step_size(value: object) -> float:
-    if not 1e-250 < abs(number := _number("t", value)) < 1e250:
+    if not 1e-250 < abs(number := real_number("t", value)) < 1e250:
         raise ValueError(f"t must not be zero: its size must be from 1e-250 to 1e250, not {value}")
     return number
 

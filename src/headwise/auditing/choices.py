@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from numbers import Real
+from itertools import islice
 from typing import Any
 
-from headwise.arguments import largest_norm, whole
+from headwise.arguments import largest_norm, real_number, whole
 from headwise.arrays import BITS, Array, lengths, rms
 from headwise.auditing.settings import Setting, harshness
 
 Combined = bool | Iterable[Mapping[str, Any]] | None
 
 MAX_SETTINGS = 200
+LOUDEST_NOISE = 1e30  # students train in float32
 
 
 def chosen_settings(X: Array, combined: Combined, **lists: object) -> list[Setting]:
@@ -30,7 +31,7 @@ def chosen_settings(X: Array, combined: Combined, **lists: object) -> list[Setti
     ]
     settings = [Setting(), *singles, *_together(combined, singles)]
     if len(settings) > MAX_SETTINGS:
-        raise ValueError(f"an audit takes at most {MAX_SETTINGS} settings, not {len(settings)}")
+        raise ValueError(f"an audit takes at most {MAX_SETTINGS} settings")
     return list(dict.fromkeys(settings))
 
 
@@ -62,7 +63,7 @@ def _together(combined: Combined, singles: list[Setting]) -> list[Setting]:
 def _listed(name: str, values: object) -> Iterable[object]:
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable | None):
         raise TypeError(f"{name} must be a list, not {values!r}")
-    return () if values is None else values
+    return () if values is None else islice(values, MAX_SETTINGS + 1)  # it may be endless
 
 
 def _setting(defences: object) -> Setting:
@@ -76,16 +77,10 @@ def _setting(defences: object) -> Setting:
     return Setting(**{kind: CHECKS[kind](value) for kind, value in defences.items()})
 
 
-def _decimals(value: object) -> int:
-    if (decimals := whole("decimals", value, -15)) > 30:
-        raise ValueError(f"decimals must be at most 30, not {decimals}")
-    return decimals
-
-
 def _deviation(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"noise must be a positive standard deviation, not {value!r}")
-    return float(value)
+    if not 0 < (deviation := real_number("noise", value)) <= LOUDEST_NOISE:
+        raise ValueError(f"noise must be a standard deviation above 0 and up to 1e30, not {value}")
+    return deviation
 
 
 def _norm_limit(value: object) -> float:
@@ -101,7 +96,7 @@ def _type_name(value: object) -> str:
 
 
 CHECKS: dict[str, Callable[[object], Any]] = {
-    "decimals": _decimals,
+    "decimals": partial(whole, "decimals", least=-15, most=30),
     "noise": _deviation,
     "max_norm": _norm_limit,
     "max_queries": partial(whole, "max_queries", least=1),

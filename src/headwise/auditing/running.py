@@ -83,8 +83,7 @@ def audit(
         raise TypeError(f"block must be True, False or None, not {block!r}")
     if sees not in (None, *SEES):
         raise ValueError(f'sees must be "all" or "last", not {sees!r}')
-    if (optional_whole("steps", steps, 0) or 0) > MAX_STEPS:
-        raise ValueError(f"steps must be at most {MAX_STEPS:,}, not {steps}")
+    steps = optional_whole("steps", steps, 0, MAX_STEPS)
     device = _device(device, oracle)
     seed = int(rng) if isinstance(rng, Integral) else run_seed(rng) % 2**32  # JSON keeps it exact
     generator = np.random.default_rng(run_seed(seed))

@@ -9,6 +9,7 @@ from math import isqrt
 import numpy as np
 
 from headwise.arrays import Array
+from headwise.checking.faint import unless_heads_are_missed
 from headwise.checking.long_sequences import LongSequences
 from headwise.checking.refit import check_by_fit
 from headwise.checking.residuals import check_by_residuals
@@ -51,6 +52,7 @@ def check_attention(
     else:
         short, within = _check_short(layer, access, findings, tol, rng, fit)
         found = _check_ties_and_long(layer, short, within, findings, tol, rng)
+    found = unless_heads_are_missed(layer.rounded, found, within, findings, tol, rng)
     # The check narrows the domain in any case, but below that size only where it must.
     entry = (within if within.domain.entry < MODERATE * findings.scale else access).domain.entry
     return replace(found, input_limit=entry) if entry < np.inf else found

@@ -1,6 +1,7 @@
 """The check on long sequences, for behaviour that short ones do not show, such as a window."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -92,9 +93,9 @@ class LongSequences:
         return result
 
     def _longest_answered(self, answered: int, refused: int) -> int:
-        def answers(length: int) -> bool:
+        def answers(length: int) -> bool | None:
             X = self.access.domain.sample(1, length, self.findings.scale, self.rng)
-            return not not_finite(self.access.ask_raw(X)).any()
+            return None if not_finite(self.access.ask_raw(X)).any() else True
 
         longest = _last_good_length(
             lambda n: bool(_unless_oracle_fails(answers, n)), answered, refused
@@ -132,10 +133,12 @@ def _ladder(shortest: int, longest: int) -> list[int]:
 
 
 def _unless_oracle_fails(measure: ErrorAt, length: int) -> float | None:
-    try:
-        return measure(length)
-    except OracleError:
-        return None
+    """None if the oracle fails twice running. One failure may be a passing one."""
+    for _ in range(2):
+        with suppress(OracleError):
+            if (found := measure(length)) is not None:
+                return found
+    return None
 
 
 def _last_good_length(holds: Callable[[int], bool], good: int, bad: int) -> int:

@@ -10,7 +10,8 @@ import numpy as np
 
 from headwise.arrays import Array, dots, floats, norm, relative
 from headwise.checking import check_attention, check_by_steps
-from headwise.checking.verdict import LENGTHS, Verdict, unconfirmed
+from headwise.checking.blocks import ordinary_gap, residual_gap
+from headwise.checking.verdict import LENGTHS, Verdict, error_limit, unconfirmed
 from headwise.models.agreement import PROMISE
 from headwise.models.layer import Layer
 from headwise.models.norms import Norm
@@ -48,16 +49,44 @@ def check_with_norm(
                 verdict, objection=f"its eps is off by {gap:.1e}, as compare measures it"
             )
     elif spike:
-        layer = replace(layer, skip=np.zeros(layer.skip.shape))
-        access = _attention_in_block(spiked(access, spike), layer, spike)
-        view = norm_undone(access, own, largest=spike).within(SpikeDomain.of(access.domain, own))
-        verdict = check_by_steps(replace(layer, norm=None), view, findings, tol, rng)
+        return _check_block(layer, access, findings, spike, tol, rng)
     else:
         inner = replace(inner, skip=np.zeros(layer.skip.shape))
         verdict = check_attention(inner, norm_undone(access, own, layer.skip), findings, tol, rng)
     if verdict.objection:
         return verdict
-    return verdict.with_error(_error_on_raw_tokens(layer, access, spike, rng), tol)
+    return verdict.with_error(_error_on_raw_tokens(layer, access, 0, rng), tol)
+
+
+def _check_block(
+    layer: Layer,
+    access: Access,
+    findings: Findings,
+    spike: float,
+    tol: float | None,
+    rng: np.random.Generator,
+) -> Verdict:
+    def refused(gap: float, objection: str) -> Verdict:
+        return replace(unconfirmed(len(layer.heads), gap, findings.noise, objection), final=True)
+
+    assert layer.norm
+    if not (gap := residual_gap(access, spike)) <= error_limit(findings.noise, tol):
+        return refused(gap, f"the block's residual is not the identity, but off by {gap:.1e}")
+    heads = replace(layer, skip=np.zeros(layer.skip.shape))
+    beside = _attention_in_block(spiked(access, spike), heads, spike)
+    view = norm_undone(beside, layer.norm, largest=spike)
+    view = view.within(SpikeDomain.of(access.domain, layer.norm))
+    verdict = check_by_steps(replace(heads, norm=None), view, findings, tol, rng)
+    if not verdict.objection:
+        verdict = verdict.with_error(max(_error_on_raw_tokens(heads, beside, spike, rng), gap), tol)
+    if not verdict.objection and (gap := ordinary_gap(layer, access, verdict, rng)):
+        return refused(
+            gap,
+            f"it fits beside spikes, but beside ordinary last tokens it misses {gap:.0%} of what "
+            "the other tokens add. More than one attention and one network act there, as in two "
+            "blocks that share their keys and values",
+        )
+    return verdict
 
 
 def _mismatch(layer: Layer, structure: Structure) -> str | None:

@@ -8,6 +8,7 @@ from headwise.arrays import Array
 
 LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
 CHECK_LENGTH = 256  # the longest sequence to try, unless the user says otherwise
+LONGEST_CHECK = 2**17  # ten such sequences of 1,024 entries a token take 10 GB
 NOISE_SLACK = 10  # the probe's figure for the noise is rough, and is taken on softer scores
 UNKNOWN = 0.05  # past this, ten times a head's uncertainty is a poor bound on its error
 UNKNOWN_IF_COARSE = 0.3  # past this, not even a head's presence is shown

@@ -152,6 +152,18 @@ def _require_one_norm(gaps: Array, sizes: Array, noise: float, halfway: float) -
         )
 
 
+def refuse_positions(access: Access, rng: np.random.Generator) -> None:
+    """A stack answers copies of a token as it does that token, unless positions are added."""
+    X = access.domain.sample(ROWS, 1, 1, rng)
+    alone = access.ask(X)
+    if (moved := rms(access.ask(X.repeat(3, axis=1)) - alone) / rms(alone)) > SAME / 3:
+        raise RecoveryError(
+            "The oracle is not one block: the tokens are changed before they reach a norm, and "
+            f"repeating a token moves its answer by {moved:.0%}. A table of positions that is "
+            "added to the tokens is the likely cause. Query the block without it."
+        ) from None
+
+
 def inside_block(access: Access, before: Norm, size: float) -> Access:
     """The block on normalised tokens, the last of which is a spike."""
     view = norm_undone(spiked(access, size), before, largest=size)

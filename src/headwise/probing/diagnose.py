@@ -9,7 +9,7 @@ import numpy as np
 from headwise.arrays import Array, relative, rms
 from headwise.errors import HeadwiseError, OracleError, RecoveryError, Setback
 from headwise.oracle.access import Access
-from headwise.probing import causes, contrasts, positions
+from headwise.probing import causes, contrasts, inner_norms, positions
 from headwise.probing.findings import COARSEST, LARGE, Findings
 from headwise.probing.subject import Subject
 
@@ -112,8 +112,17 @@ def behind_norm(access: Access, findings: Findings, rng: np.random.Generator) ->
     """Why no model fits an oracle whose norm has been undone, if that can be told."""
     with access.ledger.counting_as("probe"):
         return _first_cause(
-            _subject(access, findings, rng), partial(causes.inner_residual, length=SHORT)
+            _subject(access, findings, rng),
+            partial(causes.inner_residual, length=SHORT),
+            inner_norms.on_keys,
         )
+
+
+def inside_block(access: Access, findings: Findings, rng: np.random.Generator) -> str:
+    """Why no model fits a block. `access` is the view of its attention."""
+    with access.ledger.counting_as("probe"):
+        subject = _subject(access, findings, rng)
+        return _first_cause(subject, inner_norms.on_keys, inner_norms.on_output) or NO_SIGN
 
 
 def after_learning(access: Access, findings: Findings, rng: np.random.Generator) -> str:

@@ -49,7 +49,11 @@ def survey_block(access: Access, rng: np.random.Generator) -> Survey:
     size = blocks.find_spike(access, rng)
     with suppress(NotPlain):  # the probe still finds dropout, and rows that affect each other
         probe(access, rng)
-    structure = blocks.find_structure(access, size, rng)
+    try:
+        structure = blocks.find_structure(access, size, rng)
+    except blocks.Stack:
+        blocks.refuse_positions(access, rng)
+        raise
     assert structure.norm
     findings = blocks.measure_block(blocks.inside_block(access, structure.norm, size), rng)
     return Survey(replace(access, outputs=access.dim), findings, structure)
@@ -85,6 +89,7 @@ def _refuse_blocks(access: Access, bend: NotLinear, rng: np.random.Generator) ->
     try:
         blocks.find_structure(access, blocks.find_spike(access, rng), rng)
     except blocks.Stack:
+        blocks.refuse_positions(access, rng)
         raise RecoveryError(blocks.STACK) from None
     except blocks.Limited:
         X = access.domain.sample(measure.SAMPLES, 1, 1, rng)

@@ -12,6 +12,7 @@ from headwise.learners.protocol import Learner, Problem, priority, ruled_out
 from headwise.models.base import Model, attention_of
 from headwise.oracle.ledger import Ledger
 from headwise.probing import diagnose
+from headwise.probing.blocks import inside_block
 from headwise.recovery.failures import Failures, best_rejected, no_model
 from headwise.recovery.methods import name_of
 from headwise.recovery.result import Recovery, ranks
@@ -52,7 +53,8 @@ def learn_and_check(
                 method, replace(problem, method=method), kind, finish, check, failed
             ):
                 return as_claimed(result, problem.claims)
-        if diagnosing and not cause and any(failed.tried for failed in failures):
+        explicable = diagnosing or problem.structure.spike
+        if explicable and not cause and any(failed.tried for failed in failures):
             cause = _cause(problem)
         raise no_model(failures, ledger.queries, cause)
     except RecoveryError as error:
@@ -62,6 +64,9 @@ def learn_and_check(
 
 def _cause(problem: Problem) -> str:
     """Why every method has failed."""
+    if (before := problem.structure.norm) and (spike := problem.structure.spike):
+        view = inside_block(problem.access, before, spike)
+        return diagnose.inside_block(view, problem.findings, problem.rng)
     seen = problem.access, problem.findings, problem.rng
     normed = problem.structure.norm and diagnose.behind_norm(*seen)
     return normed or diagnose.after_learning(*seen)
@@ -104,6 +109,9 @@ def _attempts(
         except Setback as setback:
             failed.setbacks.append(str(setback))
             failed.whole_runs += isinstance(setback, LateSetback)
+        except np.linalg.LinAlgError as error:  # answers that are no attention can be singular
+            failed.setbacks.append(f"its linear algebra failed on these answers ({error})")
+            failed.whole_runs += 1
         else:
             if not verdict.objection:
                 return result

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headwise.arguments import Claims, Seed, run_seed, tolerance, whole
-from headwise.checking.verdict import CHECK_LENGTH
+from headwise.checking.verdict import CHECK_LENGTH, LONGEST_CHECK
 from headwise.errors import BudgetExceeded, RecoveryError
 from headwise.learners.protocol import Learner, Outline
 from headwise.oracle.calls import Oracle
@@ -59,7 +59,7 @@ def started(
     """
     claims, seed, labels = Claims(**claimed), run_seed(rng), task == "labels"
     tol, methods = None if tol is None else tolerance(tol), methods_for(method, labels)
-    check_length = whole("check_length", check_length, SHORTEST_LIMIT)
+    check_length = whole("check_length", check_length, SHORTEST_LIMIT, LONGEST_CHECK)
     with ExitStack() as stack:
         gateway = Gateway(
             oracle,
@@ -87,6 +87,10 @@ def started(
             seed = store.seed
         try:
             yield Run(gateway, claims, tol, methods, np.random.default_rng(seed), check_length)
+        except np.linalg.LinAlgError as error:
+            raise RecoveryError(
+                f"The linear algebra failed on these answers ({error}). The cause is unknown."
+            ) from error
         except RecoveryError as error:
             if gateway.access.replay.stages and not isinstance(error, BudgetExceeded):
                 error.args = (

@@ -1,5 +1,6 @@
 """Methods side by side on the same seeded layers."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,7 +10,15 @@ from itertools import product
 from numbers import Integral
 from pathlib import Path
 
-from headwise.arguments import Seed, largest_norm, optional_whole, run_seed, tolerance, whole
+from headwise.arguments import (
+    MAX_DIM,
+    Seed,
+    largest_norm,
+    optional_whole,
+    run_seed,
+    tolerance,
+    whole,
+)
 from headwise.models.writing import try_writing
 from headwise.oracle.workers import as_executor
 from headwise.progress import counter
@@ -20,6 +29,7 @@ from headwise.sweeping.spreading import finished
 from headwise.sweeping.trials import Row, Trial
 
 SIZES, TRIALS, MAX_ERROR = "3x2,8x4", 5, 1e-2
+MAX_RUNS = 10**6  # every row is kept in memory
 SAVE_EVERY = 10  # seconds, so that even a killed sweep leaves most of its rows
 
 
@@ -67,11 +77,13 @@ def sweep(
     """
     learners, families = (
         methods_of(methods),
-        families_of(kinds, sizes, whole("outputs", outputs, 1)),
+        families_of(kinds, sizes, whole("outputs", outputs, 1, MAX_DIM)),
     )
     levels = dict.fromkeys(map(precision_of, listed("precisions", precisions)))
-    seed = whole("rng", rng, 0) if isinstance(rng, Integral) else run_seed(rng)
+    seed = whole("rng", rng, 0, math.inf) if isinstance(rng, Integral) else run_seed(rng)
     max_error, numbers = tolerance(max_error, "max_error"), range(whole("trials", trials, 1))
+    if (runs := len(families) * len(levels) * len(numbers) * len(learners)) > MAX_RUNS:
+        raise ValueError(f"a sweep takes at most {MAX_RUNS:,} runs, not {runs:,}; lower `trials`")
     options = {
         "tol": None if tol is None else tolerance(tol),
         "max_norm": largest_norm(max_norm),
