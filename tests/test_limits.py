@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from reference import Counted
 
-from headwise import Attention, RecoveryError, audit, recover, sweep
+from headwise import Attention, Isolation, RecoveryError, audit, recover, sweep
 from headwise.recovery import tasks
 
 LAYER = Attention.random(3, 1, rng=0)
@@ -49,13 +49,13 @@ def singular(*_):
     return np.linalg.inv(np.zeros((2, 2)))
 
 
-def test_a_singular_matrix_in_a_learner_costs_one_attempt():
-    class Unlucky:
-        def learn(self, problem):
-            problem.attempts = 2
-            return LAYER if problem.attempt else singular()
+def test_a_singular_matrix_in_one_of_our_learners_costs_one_attempt(monkeypatch):
+    def unlucky(_, problem):
+        problem.attempts = 2
+        return LAYER if problem.attempt else singular()
 
-    assert recover(LAYER, method=Unlucky(), rng=0).verified
+    monkeypatch.setattr(Isolation, "learn", unlucky)
+    assert recover(LAYER, method=Isolation(), rng=0).verified
 
 
 def test_a_singular_matrix_in_the_probe_is_a_refusal(monkeypatch):

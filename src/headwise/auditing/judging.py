@@ -130,7 +130,7 @@ def _doubts(found: Evidence, auditor: Auditor, outcome: Outcome) -> Iterator[str
         yield f"{culprit} failed, with {error.__cause__ or error!r}"
     if not attacks:
         yield "imitation did not run"
-    if not math.isfinite(found.copy_error):
+    if any(all(error == math.inf for *_, error in x.rounds) for x in attacks):
         yield "imitation diverged"
     if found.brief:
         yield "imitation was kept short here, as it got no working copy even with no defence"

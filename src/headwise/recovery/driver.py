@@ -20,6 +20,7 @@ from headwise.recovery.result import Recovery, ranks
 Check = Callable[[Model, Problem], Verdict]
 Finish = Callable[[Model], Model]
 
+BUILT_IN = "headwise.learners."
 WHOLE_RUNS = 3  # attempts of one method that may end in a rejected model or a `LateSetback`
 
 
@@ -110,6 +111,8 @@ def _attempts(
             failed.setbacks.append(str(setback))
             failed.whole_runs += isinstance(setback, LateSetback)
         except np.linalg.LinAlgError as error:  # answers that are no attention can be singular
+            if ledger.stage == "learn" and not type(method).__module__.startswith(BUILT_IN):
+                raise  # a user's own fault, which they need to see
             failed.setbacks.append(f"its linear algebra failed on these answers ({error})")
             failed.whole_runs += 1
         else:

@@ -88,6 +88,8 @@ def started(
         try:
             yield Run(gateway, claims, tol, methods, np.random.default_rng(seed), check_length)
         except np.linalg.LinAlgError as error:
+            if gateway.ledger.stage == "learn":  # the driver lets only a user's own through
+                raise
             raise RecoveryError(
                 f"The linear algebra failed on these answers ({error}). The cause is unknown."
             ) from error
