@@ -41,7 +41,8 @@ def cancellation(layer: Layer, largest: float, rng: np.random.Generator) -> Arra
         np.linalg.qr((weights * block).reshape(-1, block.shape[2]))[0]
         for block in (*map(derivatives, small.heads), by_value(q))
     ]
-    _, sizes, turn = svd(np.linalg.qr(np.hstack(blocks), mode="r"))  # far fewer rows
+    triangle = np.asarray(np.linalg.qr(np.hstack(blocks), mode="r"))  # it has far fewer rows
+    _, sizes, turn = svd(triangle)
     inverse = np.split(turn.T / sizes.clip(min=1e-16), np.cumsum([b.shape[1] for b in blocks[:-1]]))
     return np.array([np.linalg.norm(rows, 2) for rows in inverse[:-1]])
 
