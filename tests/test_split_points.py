@@ -189,7 +189,7 @@ def test_two_blocks_on_a_text_from_the_command_line(host):
     assert found["parameters"] == sum(x.numel() for x in host.layers[:2].parameters())
     assert [row["copy_error"] > 0 for row in found["rows"]] == [True, True]
     assert found["rows"][1]["tokens"] == 40
-    assert audited("é b c d\r\n\r\nd c b a".encode("utf-8-sig"))["rows"] == found["rows"]
+    assert audited("é b c d \r\n\r\nd c b a".encode("utf-8-sig"))["rows"] == found["rows"]
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def _texts(path: Path) -> list[str]:
         raise ValueError(f"{path} holds more than the limit of {MAX_CHARACTERS:,} characters.")
     if not text.strip():
         raise ValueError(f"{path} holds no text.")
-    return text.split("\n")
+    return [line.strip() for line in text.split("\n")]
 
 
 def _defences(text: str) -> dict[str, Any]:
