@@ -65,9 +65,8 @@ class OnnxOracle:
 def _reopened(arguments: tuple[Any, ...], expected: Array) -> OnnxOracle:
     """Compared by answers and not by bytes, since a graph may keep its weights in other files."""
     found = (oracle := OnnxOracle(*arguments))._trial()
-    if found.shape != expected.shape or norm(found - expected) > oracle._graph.rounding * norm(
-        expected
-    ):
+    rounding = 16 * oracle._graph.epsilon * norm(expected)  # another machine may sum differently
+    if found.shape != expected.shape or norm(found - expected) > rounding:
         raise OracleError(
             f"{arguments[0]} has changed since it was opened, and gives other answers."
         )

@@ -64,9 +64,9 @@ class Graph:
         self._single = [x.shape[1] == 1 for x in self.inputs]
 
     @property
-    def rounding(self) -> float:
-        """The relative difference between two machines' answers that rounding can explain."""
-        return 16 * max(float(np.finfo(TYPES[x.type]).eps) for x in self.inputs)
+    def epsilon(self) -> float:
+        """Of the coarsest input's type."""
+        return max(float(np.finfo(TYPES[x.type]).eps) for x in self.inputs)
 
     def declared(self, axis: int) -> list[int]:
         """The different sizes at which the inputs fix an axis."""

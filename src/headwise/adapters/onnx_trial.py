@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.adapters.onnx_graph import TYPES, Graph
+from headwise.adapters.onnx_graph import Graph
 from headwise.arrays import Array
 from headwise.errors import OracleError
 
@@ -72,7 +72,7 @@ def _act_as_attention(graph: Graph) -> bool:
     rng, everything = np.random.default_rng(0), range(len(graph.inputs))
     arrays = rng.standard_normal((len(everything), 4, 3, graph.dim))
     base = graph.outputs(list(arrays))
-    rounding = max(float(np.finfo(TYPES[x.type]).eps) for x in graph.inputs) ** 0.5
+    rounding = graph.epsilon**0.5
 
     def change(chosen: list[int], edit: Callable[[Array], Array]) -> Array:
         return graph.outputs([edit(X) if i in chosen else X for i, X in enumerate(arrays)]) - base

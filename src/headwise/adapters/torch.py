@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -287,6 +288,11 @@ def _input_width(module: torch.nn.Module) -> int | None:
 def _has_norm(module: torch.nn.Module, width: int) -> bool:
     norms = (x for x in module.modules() if type(x).__name__.endswith("Norm"))
     return any(p.shape == (width,) for norm in norms for p in norm.parameters())
+
+
+def is_module(found: object) -> TypeGuard[torch.nn.Module]:
+    torch = sys.modules.get("torch")  # whoever made a module has imported it
+    return torch is not None and isinstance(found, torch.nn.Module)
 
 
 def is_zero(positions: object) -> bool:

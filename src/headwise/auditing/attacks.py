@@ -96,10 +96,8 @@ class Imitator:
     ) -> Attack:
         """Each round trains a new student, twice as long as the last, on its count of queries."""
         served = self._target.served(setting, stream=3)
-        attack, rng = (
-            Attack(plan, served.sent, self.unasked),
-            np.random.default_rng([self._seed, 4, plan.length]),
-        )
+        attack = Attack(plan, served.sent, self.unasked)
+        rng = np.random.default_rng([self._seed, 4, plan.length])
         access = Gateway(served, self._target.dim, **setting.limits).access
         seen = self._target.seen(plan.length), self._target.outputs
         X, Y = (np.empty((0, *x), np.float32) for x in ((plan.length, access.dim), seen))

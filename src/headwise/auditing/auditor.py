@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -21,13 +21,12 @@ from headwise.models.attention import Attention
 from headwise.models.base import attention_of
 from headwise.oracle.domain import Domain
 from headwise.progress import Reporter
+from headwise.recovery.result import Recovery
 
 READABLE = 2**17  # tokens that the steps of the first round can read
 TIMED = 32  # queries that time one type
-STEPS, LARGE = (
-    4000,
-    500_000,
-)  # the longest round by default, and the parameters past which it shrinks
+STEPS = 4000  # in the longest round, by default
+LARGE = 500_000  # parameters, past which that shrinks
 
 
 @dataclass
@@ -55,6 +54,7 @@ class Auditor:
         self.imitator, self._X, self._steps = imitator, X, steps
         self._normal = self.target.ask(X)
         self.evidence: list[Evidence] = []
+        self._scored = cache(self._score)  # every row is judged again after each setting
 
     @cached_property
     def parameters(self) -> int | None:
@@ -100,12 +100,16 @@ class Auditor:
         """Those of an exact method's heads: by the true weights, where they can be read."""
         if not trial.result:
             return []
-        if truth := self.target.whole_truth:
-            return head_errors(trial.result.model, truth)
-        errors = estimated_errors(trial.result, self.exact.reference)
+        errors = self._scored(trial.result, self.exact.reference)
+        if self.target.whole_truth:
+            return errors
         # An uncertainty can show that a head is right, but never that it is wrong.
         unknown = trial.error and not self.exact.heads and min(errors, default=1) >= NEARLY
         return [] if unknown else errors
+
+    def _score(self, result: Recovery, reference: Recovery | None) -> list[float]:
+        truth = self.target.whole_truth
+        return head_errors(result.model, truth) if truth else estimated_errors(result, reference)
 
     def exposed(self, trial: Trial) -> int:
         errors = self.head_errors(trial)

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from headwise.arrays import Array, lengths
+from headwise.arrays import Array, lengths, rms
 from headwise.auditing.target import LONGEST, Target
 from headwise.oracle.domain import Domain
 from headwise.oracle.gateway import SHORTEST_LIMIT
@@ -83,4 +83,5 @@ def sequences_for(dim: int, seen: int) -> int:
 
 
 def _rms(x: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(x))))
+    """Of the entries, and not of the rows."""
+    return rms(x.ravel())

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import headwise
-from headwise.adapters.torch import TorchOracle
+from headwise.adapters.torch import TorchOracle, from_torch, is_module
 from headwise.arguments import Seed, optional_whole, run_seed, tokens
 from headwise.arrays import Array
 from headwise.auditing import cost
@@ -22,7 +22,7 @@ from headwise.auditing.findings import RANDOM, Audit
 from headwise.auditing.judging import rows_of, verdict_of
 from headwise.auditing.referee import Ordinary, Referee
 from headwise.auditing.settings import Setting
-from headwise.auditing.target import SEES, Target, as_oracle
+from headwise.auditing.target import SEES, Target
 from headwise.extras import installed, require
 from headwise.models.norms import KINDS, PLACES
 from headwise.oracle.calls import Oracle
@@ -77,7 +77,8 @@ def audit(
         rng: a seed or a generator. Passing the result's `seed` repeats the audit.
         tell: gets the cost before any query, and then each finding. None prints to stderr.
     """
-    oracle, started = as_oracle(oracle, dim), time.perf_counter()
+    started = time.perf_counter()
+    oracle = from_torch(oracle, dim=dim) if is_module(oracle) else oracle
     dim = Gateway(oracle, dim).domain.dim
     if not isinstance(block, bool | None):
         raise TypeError(f"block must be True, False or None, not {block!r}")

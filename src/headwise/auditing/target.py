@@ -1,13 +1,12 @@
 """The audited layer: which outputs it gives, how long a sequence it takes, and access to it."""
 
-import sys
 from bisect import bisect_left
 from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
 
-from headwise.adapters.torch import TorchOracle, from_torch
+from headwise.adapters.torch import TorchOracle
 from headwise.arrays import Array
 from headwise.auditing.serving import Sent, Served, rounding_to
 from headwise.auditing.settings import Setting
@@ -24,13 +23,6 @@ ALSO = (
     "lengths, pass `inputs` of such a length."
 )
 SEES = "all", "last"
-
-
-def as_oracle(target: object, dim: int | None) -> Oracle:
-    torch = sys.modules.get("torch")  # whoever made a module has imported it
-    if torch and isinstance(target, torch.nn.Module):
-        return from_torch(target, dim=dim)
-    return cast(Oracle, target)
 
 
 class Target:

@@ -1,6 +1,5 @@
 """From a TARGET on the command line to an oracle, or to its weights."""
 
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,7 +10,7 @@ from typer import Argument, Option
 
 from headwise.adapters.onnx import from_onnx
 from headwise.adapters.pretrained import from_pretrained
-from headwise.adapters.torch import from_torch, is_zero, part_name
+from headwise.adapters.torch import from_torch, is_module, is_zero, part_name
 from headwise.adapters.weights import read_weights
 from headwise.arguments import dimension
 from headwise.cli.scripts import Runner, named_in_script, run_script
@@ -97,7 +96,7 @@ def open_target(target: str, dim: int | None, choice: Choice) -> Oracle:
     if choice.layer is not None:
         raise ValueError(f"--layer goes with a pretrained model, and {target} is a single layer")
     found = _single(target, dim)
-    if not _is_module(found):
+    if not is_module(found):
         _refuse_torch_options(choice)
     return restored(found) if isinstance(found, Stored) else _oracle(found, dim, choice)
 
@@ -114,7 +113,7 @@ def open_pair(
     if a in single and b in single:
         if choice.layer is not None:
             raise ValueError("--layer goes with a pretrained model, and neither of these is one")
-        if not any(map(_is_module, single.values())):
+        if not any(map(is_module, single.values())):
             _refuse_torch_options(choice)
     stored = next((x for x in single.values() if isinstance(x, Stored)), None)
     read = choice.matching(stored) if stored else choice
@@ -128,7 +127,7 @@ def open_pair(
         found = (
             single[target] if target in single else weights(target, read.layer or 0, "attention")
         )
-        if _is_module(found):
+        if is_module(found):
             with suppress(TypeError, ValueError):  # its answers can still be judged
                 found = weights(found, 0, _whole(found))
         if not isinstance(found, Stored):
@@ -154,7 +153,7 @@ def _single(target: str, dim: int | None, run: Runner = run_script) -> Any:
 
 
 def _oracle(found: Any, dim: int | None, choice: Choice) -> Oracle:
-    if not _is_module(found):
+    if not is_module(found):
         oracle: Oracle = found
         return oracle
     return from_torch(
@@ -167,11 +166,6 @@ def _whole(module: Any) -> str:
     from headwise.adapters.blocks import block_of
 
     return "block" if block_of(module) else "attention"
-
-
-def _is_module(found: object) -> bool:
-    torch = sys.modules.get("torch")  # a script that made a module has imported it
-    return torch is not None and isinstance(found, torch.nn.Module)
 
 
 def _refuse_torch_options(choice: Choice) -> None:
