@@ -173,3 +173,11 @@ def test_a_static_cache_that_is_laid_out_ahead():
 def test_attention_weights_are_refused():
     with pytest.raises(ValueError, match="output_attentions"):
         assert_same_logits(decoder(attn_implementation="eager"), output_attentions=True)
+
+
+def test_attention_weights_are_refused_by_the_copys_own_config():
+    model = decoder(attn_implementation="eager")
+    copy = substitute(model, truth(model))
+    copy.config.output_attentions = True
+    with pytest.raises(ValueError, match="output_attentions"):
+        copy(IDS)

@@ -51,7 +51,7 @@ def substitute(model: Host, recovered: Attention | Result, layer: int = 0) -> Ho
     _require_fit(found, model)
     _require_part(found, module, block)
     twin: Any = Copy(model).module
-    _install(found, twin.base_model.get_submodule(path), block, model.config)
+    _install(found, twin.base_model.get_submodule(path), block, twin.config)
     result: Host = twin
     return result
 
