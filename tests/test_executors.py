@@ -98,6 +98,21 @@ class Replaced(ThreadPoolExecutor):
         return super().submit(run, f"{token} {self.tasks < 40}", number, payload, *call)
 
 
+def test_a_failed_run_cancels_no_task():
+    """A process pool that breaks while it holds a cancelled task hangs at shutdown."""
+    futures = []
+
+    class Noting(ThreadPoolExecutor):
+        def submit(self, *call):
+            futures.append(super().submit(*call))
+            futures[-1].cancel = lambda: pytest.fail("a task was cancelled")
+            return futures[-1]
+
+    with Noting(1) as pool, pytest.raises(OracleError, match="ZeroDivisionError"):
+        recover(lambda X: 1 / 0, 3, executor=pool, batch_size=1)
+    assert len(futures) > 1
+
+
 def test_a_new_worker_costs_one_more_copy():
     with Replaced(1) as pool:
         assert distance(recover(HIDDEN, executor=pool, rng=0).model, HIDDEN) < 1e-12

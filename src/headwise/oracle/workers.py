@@ -80,17 +80,15 @@ class Workers:
     def map(self, task: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
         """`task(caller, *each)` in order. Only a few are made ahead, so memory stays bounded."""
         pending: deque[_Task] = deque()
-        try:
-            for each in arguments:
-                with _executor_errors():
-                    pending.append(_Task(self._submit(None, task, *each), (task, *each)))
-                if len(pending) >= 2 * self.count:
-                    yield self._next_result(pending)
-            while pending:
+        # A failed run leaves these few to finish. If they were cancelled and a worker then died,
+        # Python 3.11's process pool would hang at shutdown.
+        for each in arguments:
+            with _executor_errors():
+                pending.append(_Task(self._submit(None, task, *each), (task, *each)))
+            if len(pending) >= 2 * self.count:
                 yield self._next_result(pending)
-        finally:
-            for item in pending:
-                item.future.cancel()
+        while pending:
+            yield self._next_result(pending)
 
     @_executor_errors()
     def _next_result(self, pending: deque[_Task]) -> Any:
