@@ -78,7 +78,7 @@ def report_agreement(report: Report, agreed: Agreement) -> None:
     report.lines += [
         f"Head {head.head} of {head.model.upper()} "
         + ("has no match" if head.merged_with is None else f"is merged with {head.merged_with}")
-        + f"; the effect is {head.effect:.1e}."
+        + f"; the effect is {head.effect:.1e}, or {head.share:.1e} of what the heads make."
         for head in found.unmatched
     ]
     norm = f"; norm error {found.norm:.1e}" * (found.norm > 0)

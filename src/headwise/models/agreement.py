@@ -43,7 +43,7 @@ def agreement(first: Stored, second: Stored, tol: float | None = None) -> Agreem
     same = (
         not found.differences
         and all(match.error <= most for match, most in zip(found.matched, limits, strict=True))
-        and all(head.effect <= outputs for head in found.unmatched)
+        and all(head.effect <= outputs and head.share <= widest for head in found.unmatched)
         and max(found.skip, found.offset, found.norm) <= widest
         and (a._output_gap(b) or 0) <= outputs
     )

@@ -17,6 +17,8 @@ ALIKE = 0.1  # a merger changes the outputs by less than this much of dropping t
 class Unmatched:
     """A head that only `model` ("a" or "b") has, and its relative RMS effect on the outputs.
 
+    `share` is that effect relative to what the heads make, without the skip and the offset.
+
     If the other model has it merged with one more head of this one, `merged_with` is that head.
     The effect is then the merger's, and that head's match is judged on the two as one head.
     """
@@ -25,6 +27,7 @@ class Unmatched:
     head: int
     effect: float
     merged_with: int | None = None
+    share: float = 0.0
 
 
 def unmatched_heads(
@@ -50,9 +53,10 @@ def unmatched_heads(
 
     dropped, guests = {}, {host: list[int]() for host in partners}
     for index in sorted(heads.keys() - partners.keys()):
-        dropped[index] = Unmatched(name, index, effect(layer, [heads[index]], [], None))
+        whole, share = (effect(on, [heads[index]], [], None) for on in (layer, bare))
+        dropped[index] = Unmatched(name, index, whole, share=share)
         moved = {host: joining(index, host) for host in partners}
-        if moved and min(moved.values()) <= ALIKE * effect(bare, [heads[index]], [], None):
+        if moved and min(moved.values()) <= ALIKE * share:
             guests[min(moved, key=moved.__getitem__)].append(index)
 
     merged: dict[int, Unmatched] = {}
@@ -63,8 +67,9 @@ def unmatched_heads(
         together = min(_mergers(group, layer.digits), key=lambda head: separation(head, partner))
         near, alone = (norm(x.v.dense() - partner.v.dense()) for x in (together, heads[host]))
         if near < alone:  # or they are alike, but the partner does not carry their values
-            heads[host], change = together, effect(layer, group, [together], partner)
-            merged |= {index: Unmatched(name, index, change, host) for index in indices}
+            heads[host] = together
+            whole, share = (effect(on, group, [together], partner) for on in (layer, bare))
+            merged |= {index: Unmatched(name, index, whole, host, share) for index in indices}
     return list((dropped | merged).values())
 
 
