@@ -1,7 +1,7 @@
 """Runs that mix kinds, sizes and precisions.
 
-They have scalar outputs; then vectors and limits; and then norms, rotary positions and blocks.
-Three arguments set how many of each, and the defaults are in `COUNTS`.
+They have scalar outputs; vectors and limits; norms, rotary positions and blocks; and traps.
+Four arguments set how many of each, and the defaults are in `COUNTS`.
 """
 
 import sys
@@ -11,6 +11,7 @@ import numpy as np
 from deployed_kinds import deployed_layer
 from harness import Table, attempt, broken_promises, in_parallel
 from kinds import KINDS, coarsened, hard_layer
+from traps import is_misled, trap
 
 import headwise
 
@@ -19,7 +20,7 @@ FITTED = ("W2", "naive", "clips", "heads", "offset", "bias")  # kinds that often
 PRECISIONS = {"float64": 0.4, "float32": 0.4, "6 decimals": 0.08, "noise": 0.06, "float16": 0.06}
 VECTOR_SIZES = [(20, 1), (20, 2), (20, 3), (24, 4), (32, 2), (40, 3)]  # all too large for Fit
 LIMITS = [0.5, 1, 1, 2, np.inf]  # on a token's norm, over √d
-COUNTS = 5000, 1000, 200
+COUNTS = 5000, 1000, 200, 300
 FIRST = 60_000  # faults were found and fixed on earlier seeds, which would flatter the figures
 
 
@@ -57,6 +58,17 @@ def deployed_trial(seed):
     return judged(result, truth, precision, f"{seed}: {name}")
 
 
+def trap_trial(seed):
+    rng = np.random.default_rng([seed, 7000])
+    precision = rng.choice(list(PRECISIONS), p=[*PRECISIONS.values()])
+    name, dim, recover, exact, right = trap("float32" if precision == "float32" else float, rng)
+    oracle, seeded = coarsened(exact, precision, rng), rng.spawn(1)[0]
+    result = attempt(recover, oracle, dim, rng=seeded, check_length=64, max_queries=60_000)
+    if broken := result and is_misled(result, right, rng):
+        print(f"A promise is broken in {precision} by the seed {seed}: {name}", file=sys.stderr)
+    return precision, broken, []
+
+
 def judged(result, truth, precision, name):
     if result is None:
         return precision, None, []
@@ -78,13 +90,15 @@ def report(title, function, count):
     for name in [*PRECISIONS, "all"]:
         own = [run for run in runs if name in ("all", run[0])]
         returned = [broken for _, broken, _ in own if broken is not None]
-        ratio = np.median([ratio for *_, ratios in own for ratio in ratios])
-        met = not sum(returned) and (ratio <= 30 or name != "all")
-        table.row(name, len(own), len(returned), sum(returned), f"×{ratio:.1f}", met=met)
+        ratio = np.median([ratio for *_, ratios in own for ratio in ratios] or 0)
+        met = not sum(returned) and (name != "all" or (bool(returned) and ratio <= 30))
+        shown = f"×{ratio:.1f}" if ratio else ""
+        table.row(name, len(own), len(returned), sum(returned), shown, met=met)
 
 
 if __name__ == "__main__":
-    trials = {"Scalar": trial, "Vector": partial(trial, vectors=True), "Deployed": deployed_trial}
+    trials = {"Scalar": trial, "Vector": partial(trial, vectors=True)}
+    trials |= {"Deployed": deployed_trial, "Traps": trap_trial}
     for (title, function), count in zip(trials.items(), sys.argv[1:] or COUNTS, strict=True):
         if int(count):
             report(title, function, int(count))
