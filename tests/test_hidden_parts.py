@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from commands import run_json
 from scipy.special import softmax
 
 from headwise import Attention, RecoveryError, recover, recover_from_block, verify
@@ -46,17 +47,39 @@ def test_one_block_passes_beside_ordinary_tokens(seed, parallel):
     assert recover_from_block(block(seed, parallel=parallel), D, rng=0).model.heads == 4
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_two_blocks_that_share_keys_and_values_are_not_one(seed):
+def two_blocks(seed, strength):
     (attention, network), first = parts(seed), block(seed)
 
     def both(X):
         h = first(X)
-        h = h + attention(normed(h), normed(X), second=True)
+        h = h + strength * attention(normed(h), normed(X), second=True)
         return h + network(h)
 
+    return both
+
+
+@pytest.mark.parametrize(("seed", "strength"), [(0, 1), (1, 1), (0, 1e-2)])
+def test_two_blocks_that_share_keys_and_values_are_not_one(seed, strength):
     with pytest.raises(RecoveryError, match="beside ordinary last tokens"):
-        recover_from_block(both, D, rng=0)
+        recover_from_block(two_blocks(seed, strength), D, rng=0)
+
+
+def test_a_second_block_within_the_tolerance_counts_in_the_error():
+    assert 1e-8 < recover_from_block(two_blocks(0, 1e-6), D, rng=0).error < 1e-5
+
+
+@pytest.mark.parametrize("entry", [recover, recover_from_block])
+@pytest.mark.parametrize("qk", [same, normed])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_block_with_its_norm_on_the_output_alone_is_named(entry, qk, seed):
+    attention, network = parts(seed)
+
+    def answer(X):
+        h = X[:, -1] + normed(attention(X[:, -1], X, qk=qk))
+        return h + network(h)
+
+    with pytest.raises(RecoveryError, match="attention's output, as in OLMo 2"):
+        entry(answer, D, rng=0)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -89,3 +112,14 @@ def test_a_model_with_no_heads_fails_however_large_the_rest_is(skip, offset):
     with pytest.raises(RecoveryError):
         verify(headless, lambda X: headless(X) + attention(X[:, -1], X), rng=0)
     assert recover(lambda X: headless(X), D, rng=0).model.heads == 0
+
+
+@pytest.mark.parametrize(("skip", "offset"), [(1e12, 0), (0, 1e12)])
+def test_compare_misses_no_head_however_large_the_rest_is(skip, offset, tmp_path):
+    W, v = np.random.default_rng(0).normal(0, 0.3, (2, 2, D, D))
+    rest = {"skip": skip * np.eye(D), "offset": np.full(D, offset)}
+    for heads in range(3):
+        Attention(W[:heads], v[:heads], **rest).save(tmp_path / str(heads))
+    for heads in range(3):
+        found = run_json(f"compare {tmp_path / str(heads)} {tmp_path / '2'}", status=heads < 2)
+        assert [x["share"] > 0.3 for x in found["unmatched"]] == [True] * (2 - heads)

@@ -113,6 +113,15 @@ def test_an_observer_may_stop_a_run_and_the_resumed_one_shows_the_stored_answers
     assert after.queries <= result.queries - before.queries + 32  # which confirm the checkpoint
 
 
+def test_an_observers_error_on_a_long_sequence_is_not_taken_for_the_oracles():
+    def fussy(stage, X, answers):
+        if X.shape[1] > 20:
+            raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        recover(HIDDEN, rng=0, observer=fussy)
+
+
 def test_an_observer_that_cannot_be_called_is_refused_before_any_query():
     with pytest.raises(TypeError, match="observer must be None or a callable"):
         recover(target := Counted(HIDDEN), 3, observer=[])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from headwise.arrays import Array, lengths, norm, relative, unit
-from headwise.checking.verdict import LENGTHS, UNKNOWN, Verdict
+from headwise.checking.verdict import LENGTHS, Verdict
 from headwise.models.agreement import PROMISE
 from headwise.models.layer import Layer
 from headwise.oracle.access import Access
@@ -24,8 +24,10 @@ def residual_gap(access: Access, spike: float) -> float:
     return float(np.abs((whole - half) / (spike / 2) - signs).max())
 
 
-def ordinary_gap(layer: Layer, access: Access, found: Verdict, rng: np.random.Generator) -> float:
-    """The error beside ordinary last tokens, as a share of what the earlier ones add.
+def ordinary_gap(
+    layer: Layer, access: Access, found: Verdict, rng: np.random.Generator
+) -> tuple[float, float]:
+    """The error beside ordinary last tokens, over the output and over what earlier tokens add.
 
     It is zero if the model's known error explains it. The unknown network reads either the last
     token, or the model's output h. In the first case it cancels against that token's own answer,
@@ -39,8 +41,8 @@ def ordinary_gap(layer: Layer, access: Access, found: Verdict, rng: np.random.Ge
     doubt = found.uncertainty.max(initial=found.error) * lengths(layer(X) - X[:, -1])
     nudges = (doubt + found.noise * lengths(answers))[:, None, None]
     nudged = access.ask(twins + nudges * unit(rng.standard_normal(twins.shape)))
-    explained = max(PROMISE * norm(nudged - same), UNKNOWN * norm(added))
-    return 0.0 if missed <= explained else relative(missed, norm(added))
+    missed *= not missed <= PROMISE * norm(nudged - same)
+    return relative(missed, norm(layer(X))), relative(missed, norm(added))
 
 
 def _with_twins(layer: Layer, X: Array) -> tuple[Array, Array]:

@@ -1,8 +1,9 @@
 """How far errors in different heads can cancel on ordinary inputs. It needs no queries."""
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
-from headwise.arrays import Array, orthonormal, svd
+from headwise.arrays import EPSILON, Array, orthonormal
 from headwise.models.layer import Head, Layer, Matrix
 from headwise.models.response import (
     last_with_one,
@@ -21,7 +22,7 @@ def cancellation(layer: Layer, largest: float, rng: np.random.Generator) -> Arra
     `largest` is the largest standard deviation of tokens that the domain allows.
     """
     small = _restricted(layer, orthonormal(min(layer.dim, DIM), layer.dim, rng), rng)
-    count = 3 * (small.dim + 2) ** 2
+    count = 3 * (small.dim + 2) ** 2 // min(small.outputs, 2)  # three tokens have two free scores
     # A key has only this share of its length in the subspace, so tokens there may be longer.
     largest *= np.sqrt(layer.dim / small.dim)
     X = np.concatenate([soft_inputs(head, count, 3, 2.0, rng, largest) for head in small.heads])
@@ -41,9 +42,10 @@ def cancellation(layer: Layer, largest: float, rng: np.random.Generator) -> Arra
         np.linalg.qr((weights * block).reshape(-1, block.shape[2]))[0]
         for block in (*map(derivatives, small.heads), by_value(q))
     ]
-    triangle = np.asarray(np.linalg.qr(np.hstack(blocks), mode="r"))  # it has far fewer rows
-    _, sizes, turn = svd(triangle)
-    inverse = np.split(turn.T / sizes.clip(min=1e-16), np.cumsum([b.shape[1] for b in blocks[:-1]]))
+    ends = np.cumsum([block.shape[1] for block in blocks])
+    ridge = EPSILON * np.eye(ends[-1])  # for changes that cancel exactly
+    triangle = np.linalg.qr(np.vstack([np.hstack(blocks), ridge]), mode="r")
+    inverse = np.split(solve_triangular(triangle, np.eye(ends[-1])), ends[:-1])
     return np.array([np.linalg.norm(rows, 2) for rows in inverse[:-1]])
 
 

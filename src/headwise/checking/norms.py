@@ -11,7 +11,7 @@ import numpy as np
 from headwise.arrays import Array, dots, floats, norm, relative
 from headwise.checking import check_attention, check_by_steps
 from headwise.checking.blocks import ordinary_gap, residual_gap
-from headwise.checking.verdict import LENGTHS, Verdict, error_limit, unconfirmed
+from headwise.checking.verdict import LENGTHS, UNKNOWN, Verdict, error_limit, unconfirmed
 from headwise.models.agreement import PROMISE
 from headwise.models.layer import Layer
 from headwise.models.norms import Norm
@@ -79,10 +79,14 @@ def _check_block(
     verdict = check_by_steps(replace(heads, norm=None), view, findings, tol, rng)
     if not verdict.objection:
         verdict = verdict.with_error(max(_error_on_raw_tokens(heads, beside, spike, rng), gap), tol)
-    if not verdict.objection and (gap := ordinary_gap(layer, access, verdict, rng)):
+    if verdict.objection:
+        return verdict
+    error, share = ordinary_gap(layer, access, verdict, rng)
+    verdict = verdict.with_error(error, tol)
+    if verdict.objection or share > max(UNKNOWN, tol or 0):
         return refused(
-            gap,
-            f"it fits beside spikes, but beside ordinary last tokens it misses {gap:.0%} of what "
+            error,
+            f"it fits beside spikes, but beside ordinary last tokens it misses {share:.2%} of what "
             "the other tokens add. More than one attention and one network act there, as in two "
             "blocks that share their keys and values",
         )

@@ -32,10 +32,15 @@ STACK = (
     "The oracle is not one block: the tokens are changed before they reach a norm, as they are in "
     "a stack of blocks. Query one block at a time."
 )
+NORMED_OUTPUT = (
+    "The oracle is not a pre-norm block: what its attention adds stays small beside a huge token, "
+    "but no norm comes before the attention. A norm on the attention's output, as in OLMo 2, is "
+    "the likely cause."
+)
 
 
-class Stack(RecoveryError):
-    """The oracle has more than one block."""
+class OtherBlock(RecoveryError):
+    """The oracle is made of blocks, but is not one pre-norm block."""
 
 
 class Limited(RecoveryError):
@@ -105,7 +110,10 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
     rounding = max(measure.noise(view, sizes[-1] / 2 * X, rng), EPSILON * rms(top))
     if not gaps[0]:
         raise RecoveryError("The tokens before the last have no effect on the block's output.")
-    if drift > SAME * gaps[0] + 3 * rounding:
+    # Without a norm, a token's values may show only once it is about as large as the spike.
+    if max(drift, rms(answers(size / 16 * X[:, 0]) - top)) > SAME * gaps[0] + 3 * rounding:
+        if rms(top) < np.sqrt(size):
+            raise OtherBlock(NORMED_OUTPUT)
         raise RecoveryError(
             "The oracle is not a pre-norm block: the effect of a token keeps growing with its "
             "size, so no norm comes before the attention."
@@ -131,37 +139,39 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
             "The oracle is not a pre-norm block: the effect of a token levels off as it grows, but "
             "then no longer follows its direction smoothly, as it does under a norm."
         )
-    _require_one_norm(gaps / gaps[0], sizes, max(rounding, drift) / gaps[0], np.exp(halfway))
+    if _is_stack(gaps / gaps[0], sizes, max(rounding, drift) / gaps[0], np.exp(halfway)):
+        raise OtherBlock(_positions(access, rng) or STACK)
     shifted = rms(answers(sizes[-1] * (X[:, 0] + 1)) - top)
     kind: Kind = "layer" if shifted < SAME * gaps[0] + 3 * rounding else "rms"
     return Structure(Norm.plain(kind, "before", 3 * np.exp(2 * halfway), d), spike=size)
 
 
-def _require_one_norm(gaps: Array, sizes: Array, noise: float, halfway: float) -> None:
+def _is_stack(gaps: Array, sizes: Array, noise: float, halfway: float) -> bool:
     """`gaps` are how far a token's effect is from its limit at each size, relative to the first."""
     tail = np.flatnonzero((gaps < 1.5 * SAME) & (gaps > 10 * noise))
     if len(tail) < 2:  # but even coarse answers show whether ordinary tokens are at the limit
-        if gaps[np.searchsorted(sizes, 1)] > max(5 * noise, SAME / 5):
-            raise Stack(STACK)
-    elif gaps[tail[-2]] < FADING * gaps[tail[-1]]:
-        if gaps[tail[-1]] * sizes[tail[-1]] > min(10 * halfway, SAME / 10):
-            raise Stack(STACK)
-        raise RecoveryError(
-            "The block's norm levels off more slowly than a LayerNorm or an RMSNorm. An eps that "
-            "is added outside the root is the likely cause."
-        )
+        return bool(gaps[np.searchsorted(sizes, 1)] > max(5 * noise, SAME / 5))
+    if gaps[tail[-2]] >= FADING * gaps[tail[-1]]:
+        return False
+    if gaps[tail[-1]] * sizes[tail[-1]] > min(10 * halfway, SAME / 10):
+        return True
+    raise RecoveryError(
+        "The block's norm levels off more slowly than a LayerNorm or an RMSNorm. An eps that is "
+        "added outside the root is the likely cause."
+    )
 
 
-def refuse_positions(access: Access, rng: np.random.Generator) -> None:
+def _positions(access: Access, rng: np.random.Generator) -> str | None:
     """A stack answers copies of a token as it does that token, unless positions are added."""
     X = access.domain.sample(ROWS, 1, 1, rng)
     alone = access.ask(X)
     if (moved := rms(access.ask(X.repeat(3, axis=1)) - alone) / rms(alone)) > SAME / 3:
-        raise RecoveryError(
+        return (
             "The oracle is not one block: the tokens are changed before they reach a norm, and "
             f"repeating a token moves its answer by {moved:.0%}. A table of positions that is "
             "added to the tokens is the likely cause. Query the block without it."
-        ) from None
+        )
+    return None
 
 
 def inside_block(access: Access, before: Norm, size: float) -> Access:

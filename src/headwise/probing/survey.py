@@ -49,11 +49,7 @@ def survey_block(access: Access, rng: np.random.Generator) -> Survey:
     size = blocks.find_spike(access, rng)
     with suppress(NotPlain):  # the probe still finds dropout, and rows that affect each other
         probe(access, rng)
-    try:
-        structure = blocks.find_structure(access, size, rng)
-    except blocks.Stack:
-        blocks.refuse_positions(access, rng)
-        raise
+    structure = blocks.find_structure(access, size, rng)
     assert structure.norm
     findings = blocks.measure_block(blocks.inside_block(access, structure.norm, size), rng)
     return Survey(replace(access, outputs=access.dim), findings, structure)
@@ -88,9 +84,8 @@ def _with_norm_after(access: Access, rng: np.random.Generator) -> Survey | None:
 def _refuse_blocks(access: Access, bend: NotLinear, rng: np.random.Generator) -> None:
     try:
         blocks.find_structure(access, blocks.find_spike(access, rng), rng)
-    except blocks.Stack:
-        blocks.refuse_positions(access, rng)
-        raise RecoveryError(blocks.STACK) from None
+    except blocks.OtherBlock as error:
+        raise error from None
     except blocks.Limited:
         X = access.domain.sample(measure.SAMPLES, 1, 1, rng)
         if np.vdot(X, access.ask(X)) > np.vdot(X, X) / 2:  # it has a residual connection
