@@ -71,6 +71,14 @@ def test_version_3_opens():
     np.testing.assert_allclose(model([X])[0], q + weights @ X @ model.v[0] / weights.sum(), 1e-5)
 
 
+def test_version_4_opens():
+    model = load(Path(__file__).parent / "data" / "attention-v4.safetensors")
+    assert (model.W.tolist(), model.v.tolist()) == ([[[0]]], [[2]])
+    assert model([[[1.0], [2.0]]]) == [3]
+    with pytest.raises(ValueError, match="past 2 tokens"):
+        model(np.ones((1, 3, 1)))
+
+
 def test_a_recovery_note_needs_no_checked_length(path):
     deployed().save(path)
     rewrite(path, {"notes": {"recovery": {"error": 0, "uncertainty": [0, 0]}}})
@@ -89,6 +97,8 @@ def test_a_recovery_note_needs_no_checked_length(path):
         {"about": {"norm": {"kind": "rms", "where": "after", "eps": 10**400}}},
         {"about": {"norm": {"kind": "rms", "where": "after"}}},
         {"about": {"of_block": "yes"}},
+        {"about": {"max_length": 9}},
+        {"version": "4", "about": {"max_length": 0}},
         {"about": {"at_position_zero": True}},
         {
             "about": {

@@ -8,7 +8,7 @@ import torch
 import transformers
 from hosts import ROTARY, SIZE, saved, tiny, watch
 
-from headwise import from_pretrained, from_torch, read_weights
+from headwise import from_pretrained, from_torch, load, read_weights
 from headwise.adapters.pretrained import PLACES
 
 X = np.random.default_rng(0).normal(size=(2, 40, 16))
@@ -52,7 +52,7 @@ def test_real_positions(kind, name, tmp_path):
     for other in (truth, from_torch(attention)):
         np.testing.assert_allclose(other(x), oracle(x), rtol=0, atol=1e-12)
     assert not oracle.at_position_zero
-    assert not truth.caveats
+    assert bool(truth.caveats) == (kind == "mistral")  # whose window is 4,096 tokens
 
 
 @pytest.mark.parametrize("name", BY_LENGTH)
@@ -73,6 +73,47 @@ def test_a_narrow_copy_keeps_its_angles_in_float32(tmp_path):
 def test_a_window_keeps_its_positions():
     attention, x, expected = inside(tiny("mistral", sliding_window=12))
     np.testing.assert_allclose(from_torch(attention)(x), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("mistral", {"sliding_window": 16}),
+        ("qwen2", {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 0}),
+        *[("llama", rope("llama", name)) for name in BY_LENGTH],
+    ],
+)
+def test_weights_answer_only_as_far_as_they_are_the_layer(kind, changes, tmp_path):
+    inside(model := tiny(kind, **changes))  # a long call may leave other angles behind
+    read_weights(model.layers[0].self_attn).save(tmp_path / "model")
+    truth, (_, x, expected) = load(tmp_path / "model"), inside(tiny(kind, **changes), X[:, :16])
+    np.testing.assert_allclose(truth(x), expected, atol=1e-5)
+    for function in (truth, truth.to_torch()):
+        with pytest.raises(ValueError, match=r"17 tokens are too many.* past 16 tokens"):
+            function(torch.tensor(X[:, :17]))
+
+
+@pytest.mark.parametrize("window", [9, 100])
+def test_a_window_that_a_hook_adds_is_refused(window):
+    attention = tiny("gpt2").h[0].attn
+    attention.register_forward_pre_hook(lambda _, x: (x[0][:, -window:].contiguous(),))
+    with pytest.raises(ValueError, match="window of its own"):
+        read_weights(attention)
+
+
+@pytest.mark.parametrize("change", ["edit", "cast", "window"])
+def test_a_host_that_was_changed_after_loading_is_followed(change):
+    model = tiny("qwen2", sliding_window=99, use_sliding_window=True, max_window_layers=0)
+    if change == "edit":
+        model.config.rope_parameters["rope_theta"] = 10.0
+    elif change == "window":
+        model.config.sliding_window = 20
+    attention, x, expected = inside(model.bfloat16().float() if change == "cast" else model)
+    np.testing.assert_allclose(from_torch(attention)(x), expected, atol=1e-6)
+    if change == "window":
+        assert "past 20 tokens" in read_weights(attention).caveats[0]
+    else:
+        np.testing.assert_allclose(read_weights(attention)(x), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", [*ROTARY, "gpt2"])

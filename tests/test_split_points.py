@@ -35,8 +35,7 @@ def test_blocks_give_the_hosts_own_hidden_states(kind, layers, tmp_path):
     oracle = from_pretrained(tmp_path, layers, part="block", dtype="float64")
     assert oracle.every_position()(X) == pytest.approx(Y, abs=1e-5)
     assert oracle(X) == pytest.approx(Y[:, -1], abs=1e-5)
-    # A short window is outside the formula, so those weights are not read.
-    heads = [host.config.num_attention_heads] * len(layers) * (kind not in SHORT_WINDOW)
+    heads = [host.config.num_attention_heads] * len(layers)
     assert [layer.heads for layer in oracle.layers()] == heads
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from hosts import ROTARY, forward, tiny
 
-from headwise import from_torch, read_weights, recover, substitute
+from headwise import Attention, from_torch, read_weights, recover, recover_from_block, substitute
 from headwise.adapters.pretrained import PLACES, block_path
 from headwise.models.attention import unwrap, wrap
 
@@ -93,7 +93,7 @@ def test_a_blocks_half_fits_only_a_host_without_an_offset():
     [
         ("llama", "llama", {"positions": "zero"}, "holds at position 0"),
         ("gpt2", "llama", {}, "the host has none"),
-        ("bert", "gpt2", {"part": "sublayer"}, "norm before the attention, and the host"),
+        ("bert", "gpt2", {"part": "sublayer"}, "before the attention .* and the host has"),
         ("gpt2", "gpt2", {"readout": np.ones(16)}, "maps 16 to 1"),
         ("qwen3", "llama", {}, "Qwen3 normalises"),
     ],
@@ -111,8 +111,8 @@ def test_bad_arguments():
         substitute(model.h[0], truth(model))
     with pytest.raises(TypeError, match=r"expected a headwise\.Attention"):
         substitute(model, "layer.safetensors")
-    with pytest.raises(ValueError, match="only another sublayer"):
-        substitute(substitute(model, truth(model, part="sublayer")), truth(model))
+    with pytest.raises(ValueError, match="tol must be finite"):
+        substitute(model, truth(model), tol=-1)
 
 
 def decoder(kind="llama", **changes):
@@ -137,23 +137,98 @@ def test_a_layer_keeps_its_own_cache_when_an_earlier_one_was_removed():
     assert_same_logits(model, layer=1)
 
 
-def test_masks_are_added_and_must_be_the_same_for_every_head():
-    model, steps = decoder(), torch.arange(6.0)
-    mask = -0.3 * (steps[:, None] - steps).abs().expand(1, 4, 6, 6)
-    assert_same_logits(model, attention_mask=mask)
-    with pytest.raises(ValueError, match="mask that differs by head"):
-        assert_same_logits(model, attention_mask=mask * steps[:4, None, None])
+@pytest.mark.parametrize("groups", [2, 4])
+def test_each_head_gets_its_own_mask_and_attention_map(groups):
+    model = decoder(num_key_value_heads=groups, attn_implementation="eager")
+    layer, steps = unwrap(truth(model)), torch.arange(6.0)
+    copy = substitute(model, wrap(replace(layer, heads=[layer.heads[h] for h in (3, 1, 2, 0)])))
+    mask = -(steps[:, None] - steps).abs() * steps[None, :4, None, None]
+    found, expected = (x(IDS[1:], mask, output_attentions=True) for x in (copy, model))
+    torch.testing.assert_close(found.attentions, expected.attentions)
+    torch.testing.assert_close(found.logits, expected.logits)
 
 
-def test_a_host_whose_angles_have_changed_is_refused():
+def test_a_host_keeps_its_own_angles():
     rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 16}
     rope |= {"factor": 4.0, "short_factor": [1.0] * 3, "long_factor": [2.0] * 3}
     long, edited = decoder(max_position_embeddings=64, rope_parameters=rope), decoder()
     edited.config.rope_parameters["rope_theta"] = 10.0
-    assert_same_logits(long)
     for model in (long, edited, decoder().bfloat16().float()):
-        with pytest.raises(ValueError, match="rotary angles are not those"):
-            assert_same_logits(model, ids=IDS[1:].repeat(1, 4))
+        assert_same_logits(model, ids=IDS[1:].repeat(1, 4))
+        assert_same_logits(model)
+
+
+@pytest.mark.parametrize("kind", PLACES)
+@pytest.mark.parametrize("part", ["attention", "sublayer"])
+def test_a_copy_in_a_blank_host_is_saved_and_loaded(kind, part, tmp_path):
+    model, blank = tiny(kind).double(), tiny(kind).double()
+    for name, parameter in blank.get_submodule(PLACES[kind].format(0)).named_parameters():
+        if part == "sublayer" or "Norm" not in name:
+            parameter.data.zero_()
+    layer = unwrap(truth(model, part=part))
+    order = np.roll(np.arange(len(layer.heads)), 1)
+    copy = substitute(blank, wrap(replace(layer, heads=[layer.heads[h] for h in order])))
+    copy.save_pretrained(tmp_path)
+    assert_close(forward(transformers.AutoModel.from_pretrained(tmp_path)), forward(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "part"),
+    [
+        ("llama", {}, "attention"),
+        ("mistral", {"sliding_window": None}, "block"),
+        ("qwen2", {}, "sublayer"),
+        ("gpt_neox", {}, "sublayer"),
+        ("gpt_neox", {"attention_bias": False}, "sublayer"),
+        ("bert", {}, "sublayer"),
+    ],
+)
+def test_a_recovered_layer_goes_back(kind, changes, part):
+    model = tiny(kind, hidden_size=32, **changes)
+    oracle = from_torch(model.get_submodule(block_path(kind, 0)), part=part)
+    result = (recover_from_block if part == "block" else recover)(oracle, rng=0)
+    ids = IDS[1:].repeat(1, 40)
+    found, expected = substitute(model, result.model)(ids)[0], model(ids)[0]
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_heads_that_were_merged_or_dropped_go_back():
+    model = tiny("gpt2").double()
+    model.h[0].attn.c_attn.weight.data[:, :8] = model.h[0].attn.c_attn.bias.data[:8] = 0
+    model.h[0].attn.c_proj.weight.data[12:] = 0
+    merged = truth(model).canonical()
+    assert merged.heads == 2
+    assert_close(forward(substitute(model, merged)), forward(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("llama", {"head_dim": 8}, "would change by .* width of 6"),
+        ("llama", {"num_key_value_heads": 4}, "2 of them share their keys"),
+        ("llama", {"rope_parameters": {"rope_theta": 5e3}}, "scores .* its own rotary angles"),
+        ("llama", {"num_attention_heads": 8}, "has 8 heads, and the host 4"),
+        ("llama", {"rms_norm_eps": 1e-4}, "norm's eps would change"),
+        ("mistral", {}, "lacks biases"),
+    ],
+)
+def test_a_model_that_the_hosts_shapes_cannot_hold_is_refused(kind, changes, message):
+    with pytest.raises(ValueError, match=message):
+        substitute(tiny(kind), truth(tiny("llama", **changes), part="sublayer"))
+
+
+def test_a_skip_that_the_host_lacks_is_refused_unless_it_is_within_tol():
+    true = truth(model := tiny("gpt2"))
+    skipping = Attention(true.W, true.v, skip=np.eye(16) / 20)
+    with pytest.raises(ValueError, match="its skip would change"):
+        substitute(model, skipping)
+    assert not torch.equal(forward(substitute(model, skipping, tol=0.5)), forward(model))
+
+
+def test_a_hook_on_a_projection_is_not_applied_twice():
+    model = tiny("llama").double()
+    model.layers[0].self_attn.v_proj.register_forward_hook(lambda _, x, y: 2 * y)
+    assert_close(forward(substitute(model, truth(model))), forward(model))
 
 
 def test_a_rotary_host_that_was_loaded_in_half_precision(tmp_path):
@@ -168,16 +243,3 @@ def test_a_static_cache_that_is_laid_out_ahead():
     model, options = decoder(), {"cache_implementation": "static", "prefill_chunk_size": 4}
     texts = [x.generate(IDS[1:], max_new_tokens=4, **options) for x in (model, both_layers(model))]
     assert torch.equal(*texts)
-
-
-def test_attention_weights_are_refused():
-    with pytest.raises(ValueError, match="output_attentions"):
-        assert_same_logits(decoder(attn_implementation="eager"), output_attentions=True)
-
-
-def test_attention_weights_are_refused_by_the_copys_own_config():
-    model = decoder(attn_implementation="eager")
-    copy = substitute(model, truth(model))
-    copy.config.output_attentions = True
-    with pytest.raises(ValueError, match="output_attentions"):
-        copy(IDS)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from headwise.adapters.families import class_of, is_patched, library_class
@@ -21,8 +22,6 @@ class Block:
     network_end: str  # the last module of the feed-forward network, before its residual
     pre_norm: bool = True
     arguments: tuple[None, ...] = ()  # that its forward requires after the tokens: an empty mask
-    # If the attention module holds the norm too: its heads, and then their output projection.
-    pieces: tuple[str, ...] = ()
 
     def norm_first(self, module: nn.Module) -> bool:
         return bool(getattr(module, "norm_first", self.pre_norm))  # torch's layer has a choice
@@ -35,7 +34,6 @@ BLOCKS = (
         ("BertLayer", "RobertaLayer", "XLMRobertaLayer", "ElectraLayer"),
         *("attention", "attention.output.LayerNorm", "output.LayerNorm", "output.dense"),
         pre_norm=False,
-        pieces=("attention.self", "attention.output.dense"),
     ),
     Block(
         ("TransformerBlock",),  # DistilBERT's
@@ -106,3 +104,11 @@ def read_norm(module: Any, first: bool, dim: int) -> Norm:
         vector("weight", 1.0),
         vector("bias", 0.0),
     )
+
+
+@torch.no_grad()
+def write_norm(module: Any, new: Norm) -> None:
+    """Its gain and bias. The eps is the config's, so another would not outlast saving."""
+    for name, values in ("weight", new.gain), ("bias", new.bias):
+        if (parameter := getattr(module, name, None)) is not None:
+            parameter.copy_(torch.tensor(values))

@@ -3,33 +3,22 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Affine = tuple[Tensor, Tensor | None]  # a weight (out, in) and a bias
 LAST, EVERY = slice(-1, None), slice(None)  # the positions whose outputs are wanted
-
-
-@dataclass(frozen=True)
-class Projections:
-    query: Affine
-    key: Affine  # with grouped queries, this and `value` have fewer heads
-    value: Affine
-    output: Affine
-    width: int  # of a head
-    scale: float  # of the scores
 
 
 @dataclass(frozen=True)
 class Family:
     classes: tuple[str, ...]  # exact names: a look-alike may add what these projections omit
     forward: Callable[..., Tensor]  # (batch, n, d) to the outputs at LAST or EVERY
-    projections: Callable[[Any], Projections]
+    projections: tuple[str, ...] = ()  # Q, K and V, or one module for all three, and then O
+    width: str = "head_dim"  # the attribute that holds a head's
+    interleaved: bool = False  # whether each head's rows of Q, K and V lie together
     rotary: bool = False
-    last: str | None = None  # the output projection, where nothing after it needs every position
     # Where `forward` calls the module's parts: the module's own output, and what they add up to.
     whole: Callable[[Any, Tensor], tuple[Tensor, Tensor]] | None = None
 
@@ -39,37 +28,13 @@ def is_patched(part: torch.nn.Module) -> bool:
     return bool(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
 
 
-def _is_bare(part: Any) -> bool:
+def is_bare(part: Any) -> bool:
     """Whether a part is its own weights alone, with no adapter, hook or patch."""
     kind = type(part)
     known = kind in (torch.nn.Linear, torch.nn.MultiheadAttention) or (
         kind.__module__ == "transformers.pytorch_utils"  # Conv1D
     )
     return known and not is_patched(part)
-
-
-def _affine(linear: Any, module: Any, inputs: int) -> Affine:
-    """What a projection computes, taking it to be affine."""
-    if _is_bare(linear):
-        # transformers' Conv1D stores its weight as (in, out).
-        return linear.weight if type(linear) is torch.nn.Linear else linear.weight.T, linear.bias
-    like = next(module.parameters())
-    points = torch.eye(inputs + 1, inputs, dtype=like.dtype, device=like.device)  # the last is 0
-    outputs = linear(points[None])[0]
-    return (outputs[:-1] - outputs[-1]).T, outputs[-1]
-
-
-def _linears(width: str, *names: str, inside: str = "") -> Callable[[Any], Projections]:
-    """For a module with four `nn.Linear`s, and an attribute `width` beside its `scaling`."""
-
-    def read(module: Any) -> Projections:
-        *first, last = attrgetter(*names)(module)
-        query, key, value = (_affine(x, module, token_dim(module)) for x in first)
-        output = _affine(last, module, len(query[0]))
-        size, scale = attrgetter(inside + width, inside + "scaling")(module)
-        return Projections(query, key, value, output, size, scale)
-
-    return read
 
 
 def _run(module: Any, x: Tensor, at: slice, **keywords: Any) -> Tensor:
@@ -81,7 +46,7 @@ def _run_multihead(module: Any, x: Tensor, at: slice) -> Tensor:
     axis = int(module.batch_first)
     x = x.movedim(1, axis)
     # The other queries can be left out only if nothing has been added that might look at them.
-    query = x.narrow(axis, -1, 1) if at == LAST and _is_bare(module) else x
+    query = x.narrow(axis, -1, 1) if at == LAST and is_bare(module) else x
     output: Tensor = module(query, x, x, need_weights=False)[0]
     return output.movedim(axis, 1)[:, at]
 
@@ -89,7 +54,7 @@ def _run_multihead(module: Any, x: Tensor, at: slice) -> Tensor:
 def _run_bert(module: Any, x: Tensor, at: slice, **keywords: Any) -> Tensor:
     """Leaves out the residual and the LayerNorm that the module's own forward adds."""
     mixed, dense = module.self(x, **keywords)[0], module.output.dense
-    output: Tensor = dense(mixed[:, at]) if _is_bare(dense) else dense(mixed)[:, at]
+    output: Tensor = dense(mixed[:, at]) if is_bare(dense) else dense(mixed)[:, at]
     return output
 
 
@@ -98,71 +63,39 @@ def _whole_bert(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     return _run(module, x, LAST), module.output.LayerNorm(inner + x)[:, LAST]
 
 
-def _thirds(weight: Tensor, bias: Tensor | None) -> list[Affine]:
-    return list(zip(weight.chunk(3), (None,) * 3 if bias is None else bias.chunk(3), strict=True))
-
-
-def _multihead(module: Any) -> Projections:
-    if hasattr(module, "linear_Q"):  # torch's quantizable layer never uses its `in_proj_weight`
-        linears = module.linear_Q, module.linear_K, module.linear_V, module.out_proj
-        query, key, value, output = (_affine(x, module, module.embed_dim) for x in linears)
-    else:  # this one never calls `out_proj`, so the hooks there have no effect
-        query, key, value = _thirds(module.in_proj_weight, module.in_proj_bias)
-        output = module.out_proj.weight, module.out_proj.bias
-    return Projections(query, key, value, output, module.head_dim, module.head_dim**-0.5)
-
-
-def _gpt2(module: Any) -> Projections:
-    query, key, value = _thirds(*_affine(module.c_attn, module, module.embed_dim))
-    output = _affine(module.c_proj, module, len(query[0]))
-    return Projections(query, key, value, output, module.head_dim, module.scaling)
-
-
-def _neox(module: Any) -> Projections:
-    size, width = token_dim(module), module.head_size
-    weight, bias = _affine(module.query_key_value, module, size)
-    # Each head's query, key and value lie together.
-    rows = torch.arange(len(weight)).view(-1, 3, width).transpose(0, 1).flatten()
-    query, key, value = _thirds(weight[rows], None if bias is None else bias[rows])
-    output = _affine(module.dense, module, size)
-    return Projections(query, key, value, output, width, module.scaling)
-
-
-_PROJ = _linears("head_dim", "q_proj", "k_proj", "v_proj", "o_proj")
-
+PROJ = "q_proj", "k_proj", "v_proj"
 FAMILIES = (
-    Family(("MultiheadAttention",), _run_multihead, _multihead),
-    Family(("GPT2Attention",), _run, _gpt2, last="c_proj"),
+    Family(("MultiheadAttention",), _run_multihead),
+    Family(("GPT2Attention",), _run, ("c_attn", "c_proj")),
     Family(
         ("BertAttention", "RobertaAttention", "XLMRobertaAttention", "ElectraAttention"),
         _run_bert,
-        _linears(
-            "attention_head_size",
-            *("self.query", "self.key", "self.value", "output.dense"),
-            inside="self.",
-        ),
+        ("self.query", "self.key", "self.value", "output.dense"),
+        "attention_head_size",
         whole=_whole_bert,
     ),
     Family(
         ("DistilBertSelfAttention",),
         _run,
-        _linears("attention_head_size", "q_lin", "k_lin", "v_lin", "out_lin"),
+        ("q_lin", "k_lin", "v_lin", "out_lin"),
+        "attention_head_size",
     ),
-    Family(("ViTAttention",), _run, _PROJ, last="o_proj"),
-    Family(
-        ("WhisperAttention",),
-        _run,
-        _linears("head_dim", "q_proj", "k_proj", "v_proj", "out_proj"),
-        last="out_proj",
-    ),
+    Family(("ViTAttention",), _run, (*PROJ, "o_proj")),
+    Family(("WhisperAttention",), _run, (*PROJ, "out_proj")),
     Family(
         ("LlamaAttention", "MistralAttention", "Qwen2Attention"),
         _run,
-        _PROJ,
+        (*PROJ, "o_proj"),
         rotary=True,
-        last="o_proj",
     ),
-    Family(("GPTNeoXAttention",), _run, _neox, rotary=True, last="dense"),
+    Family(
+        ("GPTNeoXAttention",),
+        _run,
+        ("query_key_value", "dense"),
+        "head_size",
+        interleaved=True,
+        rotary=True,
+    ),
 )
 CLASSES = [name for family in FAMILIES for name in family.classes]
 # By `model_type`: well-known families, and the step of their attention that the formula lacks.

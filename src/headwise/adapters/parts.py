@@ -77,7 +77,7 @@ class BlockPart(AttentionPart):
             return
         attention, expected = self.attention(copy), run(self)
         steps = [copy.get_submodule(self.block.network_norm)]
-        steps += [attention.get_submodule(self.family.last)] if self.family.last else []
+        steps += [attention.get_submodule(name) for name in self.family.projections[-1:]]
         hook = partial(keep_last, position_axis(attention))
         handles = [step.register_forward_pre_hook(hook) for step in steps]
         if not _close(expected, run(self)):
@@ -97,6 +97,9 @@ class SublayerPart(BlockPart):
 
     name = "sublayer"
 
+    def norm(self, module: Any) -> Any:
+        return module.get_submodule(self.block.norm)
+
     def finish_copy(self, copy: nn.Module, run: Run) -> None:
         if not _close(*run(self._without_network)):
             raise ValueError(
@@ -105,7 +108,7 @@ class SublayerPart(BlockPart):
             )
 
     def _forward(self, module: Any, x: Tensor, at: slice, keywords: dict[str, Any]) -> Tensor:
-        norm = module.get_submodule(self.block.norm)
+        norm = self.norm(module)
         attend = partial(self.family.forward, self.attention(module), at=at, **keywords)
         if self.norm_first:
             return x[:, at] + attend(norm(x))

@@ -1,25 +1,26 @@
 """The rotary positions that a Hugging Face model hands to its attention modules."""
 
 import copy
+import gc
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from headwise.adapters.families import LAST, Affine, forward_owner
+from headwise.adapters.families import LAST, forward_owner
+from headwise.arrays import Array
 
 
 class Positions:
-    """The model's own rotary embedding, built from the config that its attention holds."""
+    """The model's own rotary embedding, and its window."""
 
     def __init__(self, attention: Any, at_zero: bool) -> None:
-        kind = forward_owner(attention)
-        name = kind.__name__.replace("Attention", "RotaryEmbedding")
-        with torch.device("cpu"):
-            embedding = getattr(sys.modules[kind.__module__], name)(copy.deepcopy(attention.config))
-        self._embedding, self.at_zero = embedding, at_zero
-        self.angles: Tensor = embedding.inv_freq  # a step, for each plane that turns
+        embedding, config = _embedding_of(attention), attention.config
+        embedding(torch.zeros(1, device="cpu"), torch.zeros(1, 1, dtype=torch.long, device="cpu"))
+        self._embedding, self.at_zero = embedding, at_zero  # that call reset it to short sequences
+        self.angles: Array = embedding.inv_freq.double().numpy()  # a step, for each plane
         self.gain = float(embedding.attention_scaling)  # of those planes, in queries and in keys
         if at_zero and self.gain != 1:
             raise ValueError(
@@ -28,8 +29,18 @@ class Positions:
                 "out to run it at its real positions."
             )
         # The model applies a window through its mask. Qwen2 sets it by layer, and Llama has none.
-        owner = attention.config if attention.config.model_type == "mistral" else attention
-        self.window: int | None = getattr(owner, "sliding_window", None)
+        self.window: int | None = None
+        if config.model_type == "mistral" or (
+            config.model_type == "qwen2"
+            and config.layer_types[attention.layer_idx] == "sliding_attention"
+        ):
+            self.window = config.sliding_window
+        self.max_length = self.window or np.inf  # up to which the layer is attention at `angles`
+        if embedding.rope_type == "longrope" and not at_zero:
+            longest = config.rope_parameters["original_max_position_embeddings"]
+            self.max_length = min(self.max_length, longest)
+        if embedding.rope_type == "dynamic" and not at_zero:
+            self.max_length = min(self.max_length, embedding.original_max_seq_len)
 
     def __call__(self, x: Tensor, at: slice) -> tuple[Tensor, dict[str, Any]]:
         """The tokens that those `at` attend to, and the keywords that give their positions."""
@@ -42,22 +53,22 @@ class Positions:
         embedding.to(x.device, torch.promote_types(x.dtype, torch.float32))
         return x, {"position_embeddings": embedding(x, places), "attention_mask": None}
 
-    def require_same_turns(self, places: Tensor, cos: Tensor, sin: Tensor) -> None:
-        """The host's tables for these places must be those of `angles`, to rounding."""
-        turns = places[..., None].float() * self.angles.to(places.device)
-        pairs = (cos, turns.cos()), (sin, turns.sin())
-        slack = torch.finfo(cos.dtype).eps + torch.finfo(turns.dtype).eps * (4 + 4 * turns.abs())
-        if any(((a[..., : b.shape[-1]] / self.gain - b).abs() > slack).any() for a, b in pairs):
-            raise ValueError(
-                f"On positions up to {int(places.max()):,}, the host's rotary angles are not those "
-                "that its config gives short sequences, and a substituted layer keeps its own. "
-                "LongRoPE and dynamic scaling change them past some length. So does editing the "
-                "config after loading, or a cast to half precision after loading."
-            )
+    def gains(self, rows: int, width: int) -> Array:
+        """A column: the factor by which the embedding scales each query row's part of a score."""
+        return np.where(np.arange(rows)[:, None] % width < 2 * len(self.angles), self.gain**2, 1)
 
-    def scaled(self, query: Affine, width: int) -> Affine:
-        """The query projection with the gain that its turning rows and the key's are given."""
-        weight, bias = query
-        gains = weight.new_ones(len(weight))
-        gains.view(-1, width)[:, : 2 * len(self.angles)] = self.gain**2
-        return gains[:, None] * weight, None if bias is None else gains * bias
+
+def _embedding_of(attention: Any) -> Any:
+    """A copy of the host's, since a later cast, or an edit of the config, sets the two apart.
+
+    A layer has no link to its host, so that is looked for. Without one it has only its config.
+    """
+    owner = forward_owner(attention)
+    name = owner.__name__.replace("Attention", "RotaryEmbedding")
+    kind = getattr(sys.modules[owner.__module__], name)
+    for host in (x for x in gc.get_objects() if issubclass(type(x), torch.nn.Module)):
+        found = vars(host).get("_modules", {}).get("rotary_emb")
+        if isinstance(found, kind) and not found.inv_freq.is_meta and attention in host.modules():
+            return copy.deepcopy(found).cpu()
+    with torch.device("cpu"):
+        return kind(copy.deepcopy(attention.config))

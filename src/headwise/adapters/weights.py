@@ -18,6 +18,7 @@ from headwise.models.attention import Attention, wrap
 from headwise.models.folding import with_norm
 from headwise.models.layer import Layer
 from headwise.models.projections import from_projections
+from headwise.models.rotary import LONGEST
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 # Both sides compute in float64. This leaves room for scores of 1e7, which magnify its rounding.
 TOLERANCE = 1e-8
-LENGTHS = (1, 3, 9)
+LENGTHS = (1, 3, 9, LONGEST + 1)
 SCALES = (0.03, 1.0, 30.0)  # of the tokens, so that sharp and flat heads both show their scores
 
 
@@ -45,13 +46,11 @@ def read_weights(
     layer as it acts with every token at position 0.
 
     A projection with an adapter or a hook is read as it acts. The result is confirmed against the
-    module's own forward pass on up to 9 tokens, and a module that computes anything else raises a
-    `ValueError`. A sliding window, or a change of angles, that starts later is not seen, and the
-    result is then right only up to that length.
+    module's own forward pass on up to 256 tokens, and a module that computes anything else raises a
+    `ValueError`. If the layer has a sliding window, or changes its angles past some length, the
+    result refuses longer sequences.
     """
     require("torch")
-    import torch
-
     from headwise.adapters.families import unsupported
     from headwise.adapters.parts import SublayerPart, choose
 
@@ -72,19 +71,26 @@ def read_weights(
             'its network. Use part="sublayer" (--part sublayer).'
         )
 
-    oracle = TorchOracle(module, known, None, torch.float64, device=torch.device("cpu"))
-    rng = np.random.default_rng(0)
-    scales = np.repeat(SCALES, 2)[:, None, None]
-    trials = [scales * rng.standard_normal((len(scales), n, oracle.dim or 0)) for n in LENGTHS]
-    # This comes first, since pruning and `weight_norm` bring `weight` up to date in a forward pass.
-    answers = [oracle(X) for X in trials]
-    read = oracle.run(trials[0], lambda copy, _: _layer(known, copy))
-    for X, expected in zip(trials, answers, strict=True):
-        _confirm(wrap(read, scalar=False)(X), expected)
+    read = confirmed_layer(module, known)
     if part == "block":
         read = replace(read, offset=np.zeros(known.dim), of_block=True)
     vector = readout_vector(readout, len(read.offset))
     return wrap(read, scalar=False) if vector is None else wrap(read.projected(vector[:, None]))
+
+
+def confirmed_layer(module: torch.nn.Module, part: AttentionPart) -> Layer:
+    import torch
+
+    oracle = TorchOracle(module, part, None, torch.float64, device=torch.device("cpu"))
+    longest = part.positions.max_length if part.positions else np.inf
+    rng, scales = np.random.default_rng(0), np.array(SCALES)[:, None, None]
+    trials = [scales * rng.standard_normal((3, int(min(n, longest)), part.dim)) for n in LENGTHS]
+    # This comes first, since pruning and `weight_norm` bring `weight` up to date in a forward pass.
+    answers = [oracle(X) for X in trials]
+    read: Layer = oracle.run(trials[0], lambda copy, _: layer_of(copy, part))
+    for X, expected in zip(trials, answers, strict=True):
+        _confirm(read(X), expected)
+    return read
 
 
 def _confirm(found: Array, expected: Array) -> None:
@@ -96,30 +102,30 @@ def _confirm(found: Array, expected: Array) -> None:
         raise ValueError(
             f"This module's weights do not give its outputs: the relative error is {error:.1e}. "
             "Its forward pass does more than attend with four affine projections. Look for a "
-            "hook, a patched `forward`, quantisation or a short window."
+            "hook, a patched `forward`, quantisation or a window of its own."
         )
 
 
-def _layer(part: AttentionPart, module: torch.nn.Module) -> Layer:
+def layer_of(module: torch.nn.Module, part: AttentionPart) -> Layer:
     from headwise.adapters.blocks import read_norm
     from headwise.adapters.parts import SublayerPart
+    from headwise.adapters.projections import read_projections
 
-    found, positions = part.family.projections(part.attention(module)), part.positions
+    found, positions = read_projections(part.family, part.attention(module)), part.positions
     turning = None if positions is None or positions.at_zero else positions
+    Q, K, V, out = found.arrays
     layer = from_projections(
-        turning.scaled(found.query, found.width) if turning else found.query,
-        found.key,
-        found.value,
-        found.output,
-        len(found.query[0]) // found.width,
+        [Q * (turning.gains(len(Q), found.width) if turning else 1), K, V, out],
+        len(Q) // found.width,
         scale=found.scale,
         angles=turning.angles if turning else None,
         residual=isinstance(part, SublayerPart),
     )
     if isinstance(part, SublayerPart):
-        norm = module.get_submodule(part.block.norm)
-        layer = with_norm(layer, read_norm(norm, part.norm_first, part.dim))
-    return replace(layer, at_position_zero=bool(positions and positions.at_zero))
+        layer = with_norm(layer, read_norm(part.norm(module), part.norm_first, part.dim))
+    if positions:
+        return replace(layer, at_position_zero=positions.at_zero, max_length=positions.max_length)
+    return layer
 
 
 def layers_in(oracle: TorchOracle, module: torch.nn.Module, readout: Any) -> list[Attention]:

@@ -28,7 +28,7 @@ from headwise.models.folding import with_norm
 from headwise.models.layer import AT_POSITION_ZERO, Head, Layer, Matrix
 from headwise.models.norms import Norm
 from headwise.models.precise import PreciseOracle
-from headwise.models.projections import Pairing, from_projections
+from headwise.models.projections import Pairing, from_projections, joined
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, balls, digits_held, mpfs
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Attention(Model):
     array([3.])
     """
 
-    _format = Format("headwise.attention", newest=3)
+    _format = Format("headwise.attention", newest=4)
 
     def __init__(
         self,
@@ -127,10 +127,7 @@ class Attention(Model):
         Attention(dim=4, heads=2, outputs=4, rotary positions)
         """
         layer = from_projections(
-            (q, q_bias),
-            (k, k_bias),
-            (v, v_bias),
-            (o, o_bias),
+            [*map(joined, "qkvo", [(q, q_bias), (k, k_bias), (v, v_bias), (o, o_bias)])],
             heads,
             kv_heads=kv_heads,
             scale=scale,
@@ -208,13 +205,15 @@ class Attention(Model):
         """
         if whole("k", k, 0) and self._layer.at_position_zero:
             raise ValueError(f"Nothing is known of distance {k}. {AT_POSITION_ZERO}")
+        self._layer.require_length(k + 1)
         return wrap(self._layer.at_distance(k), self._scalar)
 
     def __call__(self, X: ArrayLike) -> Array:
         """The last token's output for each sequence: (batch, n, dim) to (batch,) or (batch, k)."""
         if self.digits is not None:
             return self._precise(X)
-        return self._shaped(self._layer(tokens(X, self.dim)))
+        self._layer.require_length((X := tokens(X, self.dim)).shape[1])
+        return self._shaped(self._layer(X))
 
     def oracle(self, digits: int = 180) -> PreciseOracle:
         """The same function, answering in `mpmath.mpf` rounded to `digits`."""

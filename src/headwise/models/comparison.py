@@ -114,6 +114,7 @@ def compare(a: Model, b: Model, tol: float = 0, *, max_distance: int = LONGEST) 
     `tol` is as in `Attention.canonical`. Rotary heads are compared up to `max_distance`.
     """
     (x, y), longest = comparable(a, b), whole("max_distance", max_distance, 0)
+    longest = int(min(longest, x.max_length - 1, y.max_length - 1))
     left, right = (canonical_heads(layer, tolerance(tol), longest) for layer in (x, y))
 
     def cost(g: Head, h: Head) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from headwise.arguments import whole_digits
+from headwise.arguments import whole, whole_digits
 from headwise.arrays import Array, floats
 from headwise.errors import FormatError
 from headwise.models.layer import Head, Layer, Matrix
@@ -46,6 +46,8 @@ class Stored:
 
 def oldest_version(layer: Layer) -> int:
     """The first version of the attention format that can hold this layer."""
+    if layer.max_length < math.inf:
+        return 4
     if layer.norm or layer.rotary or layer.of_block:
         return 3
     return 1 if layer.digits is None else 2
@@ -58,6 +60,8 @@ def write(path: str | os.PathLike[str], stored: Stored) -> None:
         tensors |= {f"heads.{h}.{name}": array for name, array in _tensors(head).items()}
     described = {"heads": len(layer.heads), "scalar": stored.scalar, "notes": stored.notes}
     described |= {mark: True for mark in MARKS if getattr(layer, mark)}
+    if layer.max_length < math.inf:
+        described["max_length"] = layer.max_length
     if norm := layer.norm:
         described["norm"] = {"kind": norm.kind, "where": norm.where, "eps": norm.eps}
         if norm.where == "after":
@@ -197,6 +201,8 @@ def _assemble(
     heads = tuple(head(f"heads.{h}") for h in range(about["heads"]))
     layer = Layer(heads, tensors.pop("skip"), take("offset", k), digits)
     layer = replace(layer, **{mark: about[mark] for mark in MARKS if mark in about})
+    if "max_length" in about:
+        layer = replace(layer, max_length=whole("max_length", about["max_length"], 1))
     if "norm" in about:
         layer = replace(layer, norm=norm(about["norm"]))
     _require_consistent(layer, version)
@@ -209,8 +215,8 @@ def _assemble(
 def _require_consistent(layer: Layer, version: int) -> None:
     if any(type(getattr(layer, mark)) is not bool for mark in MARKS):
         raise ValueError(f"{' and '.join(MARKS)} must be true or false")
-    if oldest_version(layer) == 3 and (version < 3 or layer.digits):
-        raise ValueError("a norm, rotary positions or a block's mark needs version 3, in float64")
+    if (needed := oldest_version(layer)) >= 3 and (version < needed or layer.digits):
+        raise ValueError(f"its parts need version {needed}, in float64")
     if layer.rotary and layer.at_position_zero:
         raise ValueError("it has rotary positions, but is marked as seen only at position 0")
 

@@ -20,6 +20,10 @@ AT_POSITION_ZERO = (
     "The layer has rotary positions, but was seen with every token at position 0, so the model "
     "holds only there."
 )
+UP_TO = (
+    "The layer has a sliding window, or changes its rotary angles, past {:,} tokens, so the model "
+    "holds only up to that length."
+)
 
 
 class Matrix:
@@ -97,6 +101,16 @@ class Head:
             return self
         return Head(*_scoring(self.rotary.key, self.rotary.query_at(distance)), self.v)
 
+    def as_rotary(self) -> Rotary:
+        """A plain head is one whose angles are zero."""
+        if self.rotary:
+            return self.rotary
+        left, right = (*self.W.factors, np.eye(len(self.bias)))[:2]
+        key = np.pad(np.column_stack([left, self.bias]), ((0, 1), (0, (len(right) + 1) % 2)))
+        query = np.pad(right, ((0, key.shape[1] - len(right)), (0, 1)))
+        query[len(right), -1] = 1
+        return Rotary(key, query, np.zeros(len(query) // 2))
+
     def key_bias_at(self, distance: int) -> Array:
         """The part of the score that `at_distance` lacks, as a row (d + 1,) that meets [q, 1]."""
         return self.rotary.key_bias_at(distance) if self.rotary else np.zeros(len(self.bias) + 1)
@@ -146,6 +160,7 @@ class Layer:
     norm: Norm | None = None  # in the form that `folding.with_norm` gives
     of_block: bool = False  # if so, the block's network and the offset are unknown, and left out
     at_position_zero: bool = False  # if so, it rotates, but was seen and holds only at position 0
+    max_length: float = np.inf  # past which the real layer is another function
 
     @property
     def dim(self) -> int:
@@ -166,7 +181,12 @@ class Layer:
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        return (OF_BLOCK,) * self.of_block + (AT_POSITION_ZERO,) * self.at_position_zero
+        found = (OF_BLOCK,) * self.of_block + (AT_POSITION_ZERO,) * self.at_position_zero
+        return found + (UP_TO.format(self.max_length),) * (self.max_length < np.inf)
+
+    def require_length(self, length: int) -> None:
+        if length > self.max_length:
+            raise ValueError(f"{length:,} tokens are too many. {self.caveats[-1]}")
 
     def at_distance(self, distance: int) -> Layer:
         return replace(self, heads=tuple(head.at_distance(distance) for head in self.heads))

@@ -79,7 +79,8 @@ class PreciseOracle:
         return PreciseOracle, self._arguments  # flint's numbers cannot be copied or pickled
 
     def __call__(self, X: Any) -> Array:
-        answers = mpfs(self.balls(tokens(X, self.dim, long=True)), self.digits)
+        self._arguments[0].require_length((X := tokens(X, self.dim, long=True)).shape[1])
+        answers = mpfs(self.balls(X), self.digits)
         return answers[:, 0] if self._scalar else answers
 
     def balls(self, X: Array) -> Array:

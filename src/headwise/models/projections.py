@@ -17,10 +17,7 @@ Pairing = Literal["halves", "adjacent"]
 
 
 def from_projections(
-    query: Projection,
-    key: Projection,
-    value: Projection,
-    output: Projection,
+    arrays: list[Array],
     heads: int,
     *,
     kv_heads: int | None = None,
@@ -31,11 +28,12 @@ def from_projections(
 ) -> Layer:
     """The layer of `Attention.from_qkv`, which describes the arguments, without its norm.
 
+    `arrays` are the four projections, each with its bias as one more column.
     With a head's rows Q, K and V, its columns O, and the scale s:
 
         W = s KᵀQ    query_bias = s Kᵀb_q    v = VᵀOᵀ    offset = O b_v + b_o
     """
-    Q, K, V, out = map(_joined, "qkvo", (query, key, value, output))
+    Q, K, V, out = arrays
     Q, K, V = _by_head(Q, K, V, whole("heads", heads, 1), optional_whole("kv_heads", kv_heads, 1))
     (_, width, columns), k = Q.shape, len(out)
     d, values = columns - 1, heads * V.shape[1]
@@ -61,7 +59,7 @@ def from_projections(
     return replace(layer, skip=np.eye(d)) if residual else layer
 
 
-def _joined(name: str, projection: Projection) -> Array:
+def joined(name: str, projection: Projection) -> Array:
     """The weight, with the bias as one more column."""
     weight, given = real_array(name, projection[0]), projection[1]
     if weight.ndim != 2 or not weight.size:
@@ -108,10 +106,14 @@ def _angles(given: ArrayLike, heads: int, width: int) -> Array:
     return np.broadcast_to(angles, (heads, angles.shape[-1]))
 
 
+def paired_rows(width: int, planes: int) -> Array:
+    """The order of a head's rows that puts j beside j + `planes`."""
+    return np.append(np.arange(2 * planes).reshape(2, planes).T, np.arange(2 * planes, width))
+
+
 def _rotary(K: Array, Q: Array, angles: Array, pairing: Pairing) -> Rotary:
     """Put the two rows of each plane side by side. Rows past the last plane do not rotate."""
-    p, order = len(angles), np.arange(len(K))
-    if pairing == "halves":
-        order[: 2 * p] = np.arange(2 * p).reshape(2, p).T.ravel()
+    p = len(angles)
+    order = paired_rows(len(K), p if pairing == "halves" else 0)
     K, Q = (np.pad(x[order], ((0, len(x) % 2), (0, 0))) for x in (K, Q))
     return Rotary(K.T, Q, np.pad(angles, (0, len(K) // 2 - p)))

@@ -1,14 +1,15 @@
 """A model as a torch module."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from headwise.arrays import Array
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.layer import Layer, Matrix
 from headwise.models.network import Network
 from headwise.models.norms import Norm
-from headwise.models.rotary import Rotary
 
 
 class AttentionModule(nn.Module):
@@ -21,10 +22,11 @@ class AttentionModule(nn.Module):
     def __init__(self, layer: Layer, scalar: bool, causal: bool) -> None:
         super().__init__()
         self.embed_dim, self.scalar, self.causal = layer.dim, scalar, causal
+        self.require_length = replace(layer, heads=()).require_length
         d, k = layer.skip.shape
         self.rotation: Rotation | None = None
         if layer.rotary:
-            rotaries = [_as_rotary(head) for head in layer.heads]
+            rotaries = [head.as_rotary() for head in layer.heads]
             key, query = _stacked([Matrix(x.key, x.query) for x in rotaries], d + 1, d + 1)
             self.rotation = Rotation([x.angles for x in rotaries])
         else:
@@ -82,6 +84,7 @@ class AttentionModule(nn.Module):
         If it holds floats, they are added to the scores. Without it each attends to all m, or, if
         `causal`, token i attends to the first i + 1.
         """
+        self.require_length(keys.shape[2])
         tokens = x.to(self.skip.dtype)
         seen = self._normed(tokens, "before")
         if self.rotation is None:
@@ -164,17 +167,6 @@ class NormModule(nn.Module):
 
 def _with_one(x: Tensor) -> Tensor:
     return nn.functional.pad(x, (0, 1), value=1)
-
-
-def _as_rotary(head: Head) -> Rotary:
-    """A plain head among rotary ones has angles of zero."""
-    if head.rotary:
-        return head.rotary
-    (left,), (right,) = _stacked([head.W], *head.W.shape)
-    key = np.pad(np.column_stack([left, head.bias]), ((0, 1), (0, (len(right) + 1) % 2)))
-    query = np.pad(right, ((0, key.shape[1] - len(right)), (0, 1)))
-    query[len(right), -1] = 1
-    return Rotary(key, query, np.zeros(len(query) // 2))
 
 
 def _stacked(matrices: list[Matrix], rows: int, columns: int) -> tuple[Array, Array]:
