@@ -18,7 +18,7 @@ from headwise.checking.verdict import (
     widened,
 )
 from headwise.least_squares.covariance import SAFETY, Fitted, with_uncertainty
-from headwise.least_squares.descent import converged
+from headwise.least_squares.dense import converged
 from headwise.least_squares.matrix_free import refined, stepped
 from headwise.least_squares.samples import Samples
 from headwise.least_squares.size import FINISHING, queries_for, too_large

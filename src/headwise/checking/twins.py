@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arrays import Array
-from headwise.least_squares.descent import Data, with_best_values
+from headwise.least_squares.dense import Data, LayerGuess
 from headwise.models.canonical import separation
 from headwise.models.layer import Layer, Matrix
 
@@ -33,8 +33,7 @@ def twin_errors(fit: Layer, data: Data) -> Array:
 
 def _squares(fit: Layer, data: Data) -> float:
     """The χ² of these scores, with the values that suit them best."""
-    residual = with_best_values(fit, data)[1]
-    return float(residual @ residual)
+    return LayerGuess.with_best_values(fit, data).misfit ** 2
 
 
 def _gap_error(fit: Layer, data: Data, now: float, a: int, b: int) -> float:

@@ -12,7 +12,7 @@ from headwise.learners.fit.growth import pruned
 from headwise.learners.fit.rounds import search
 from headwise.learners.protocol import Problem
 from headwise.least_squares.covariance import Fitted, with_uncertainty
-from headwise.least_squares.descent import Data, converged
+from headwise.least_squares.dense import Data, converged
 from headwise.least_squares.size import queries_for
 from headwise.models.attention import Attention
 from headwise.models.layer import Layer
@@ -20,22 +20,25 @@ from headwise.oracle.access import Access
 from headwise.probing.labels import NO_SUM, Brackets, LabelFindings, straddle
 
 HIDDEN = 1e3  # a misfit past this is no error in the figure for the noise
+STARTS = 3  # of the search, which can end in a false minimum. They share their labels.
 ROUGH = 12  # halvings while the heads are sought; only the last fit needs all the bits
 FINISHING = 1.2  # points for each parameter in that fit
 ADVICE = "The values may nearly sum to zero, or there may be more heads than Fit can find."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FitFromLabels:
     findings: LabelFindings
 
     def learn(self, problem: Problem) -> Attention:
-        problem.method, problem.advice = Fit(), ADVICE
-        return problem.model_of(_fit(problem.access, self.findings, problem.rng))
+        problem.method, problem.advice, problem.attempts = Fit(), ADVICE, STARTS
+        return problem.model_of(_fit(problem.once(self._points), self.findings, problem.rng))
+
+    def _points(self, problem: Problem) -> "_Points":
+        return _Points(problem.access, self.findings, problem.rng)
 
 
-def _fit(access: Access, findings: LabelFindings, rng: np.random.Generator) -> Fitted:
-    points = _Points(access, findings, rng)
+def _fit(points: "_Points", findings: LabelFindings, rng: np.random.Generator) -> Fitted:
     linear = Layer((), findings.linear[:, None], np.array([findings.offset]))
     layer = search(linear, points.rough, findings.scale, False, rng)
     exact = points.fine(queries_for(layer, len(layer.heads), FINISHING))

@@ -7,7 +7,7 @@ from scipy.linalg import qr, solve_triangular
 from scipy.linalg.lapack import dpocon, dposv
 
 from headwise.arrays import EPSILON, Array, lengths, norm, relative, rms
-from headwise.least_squares.descent import Data
+from headwise.least_squares.dense import Data
 from headwise.least_squares.tangent import Tangent
 from headwise.models.layer import Head, Layer, Matrix
 

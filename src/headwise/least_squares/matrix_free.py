@@ -1,12 +1,14 @@
-"""Gauss–Newton with no Jacobian in memory, for a good model that is too large for `descent`."""
+"""Gauss–Newton with no Jacobian in memory, for a good model that is too large for `dense`."""
 
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, lsqr
 
-from headwise.arrays import Array, dots, norm, relative
-from headwise.least_squares.descent import Data, with_best_values
+from headwise.arrays import Array, dots, norm
+from headwise.least_squares.dense import Data, LayerGuess
+from headwise.least_squares.driver import Step, descended
 from headwise.least_squares.samples import Samples
 from headwise.models.layer import Layer, Matrix
 from headwise.models.response import last_with_one, linear_features, score_derivatives
@@ -40,27 +42,22 @@ def refined(
     coarse = findings.precision > COARSEST
     count, rounds = (QUERIES, ROUNDS) if coarse else (d * (d + 5 * len(layer.heads)), 1)
     data = samples.reweighted(layer, samples.at_least(count))
-    layer, residual = _descended(layer, data, rounds)
-    by_chance = d * (d + 1 + layer.outputs) / len(residual)  # the share that any head would fit
-    while prune and coarse and len(heads := layer.heads) > 1:
-        fewer = (replace(layer, heads=heads[:h] + heads[h + 1 :]) for h in range(len(heads)))
-        trial = min(fewer, key=lambda x: norm(with_best_values(x, data)[1]))
-        trial, left = _descended(trial, data, rounds)
-        if norm(left) ** 2 > (1 + PENALTY * by_chance) * norm(residual) ** 2:
+    best = descended(_Guess.with_best_values(layer, data), rounds, STALL)
+    by_chance = d * (d + 1 + layer.outputs) / data.answers.size  # the share that any head would fit
+    while prune and coarse and len(heads := best.layer.heads) > 1:
+        fewer = (replace(best.layer, heads=heads[:h] + heads[h + 1 :]) for h in range(len(heads)))
+        start = min((_Guess.with_best_values(x, data) for x in fewer), key=lambda x: x.misfit)
+        trial = descended(start, rounds, STALL)
+        if trial.misfit**2 > (1 + PENALTY * by_chance) * best.misfit**2:
             break
-        layer, residual = trial, left
-    return layer, data
+        best = trial
+    return best.layer, data
 
 
-def _descended(layer: Layer, data: Data, rounds: int) -> tuple[Layer, Array]:
-    layer, residual = with_best_values(layer, data)
-    for _ in range(rounds):
-        trial, left = with_best_values(stepped(layer, data, residual), data)
-        if (share := relative(norm(left), norm(residual))) < 1:
-            layer, residual = trial, left
-        if not 0 < share < STALL:
-            break
-    return layer, residual
+class _Guess(LayerGuess):
+    def linearised(self, damping: float) -> Step[Self]:
+        moved = stepped(self.layer, self.data, self.residual)
+        return Step(lambda _: self.with_best_values(moved, self.data))
 
 
 def stepped(layer: Layer, data: Data, residual: Array) -> Layer:

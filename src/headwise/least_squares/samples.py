@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arrays import Array, lengths, rms
-from headwise.least_squares.descent import Data
+from headwise.least_squares.dense import Data
 from headwise.models.layer import Layer
 from headwise.models.response import rounding_gain
 from headwise.oracle.access import Access

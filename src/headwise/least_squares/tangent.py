@@ -1,10 +1,12 @@
 """Coordinates for small changes to a model that keep each head's rank."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import DTypeLike
 
 from headwise.arrays import Array, svd
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.layer import Layer, Matrix
 from headwise.models.response import last_with_one, linear_features, score_derivatives
 
 
@@ -60,8 +62,10 @@ class Tangent:
             change = np.zeros((d, d + 1))
             change[self.free[h]] = scoring[h]
             W, bias = _with_rank(head.scoring() + left @ change @ right, head.W.width)
-            heads.append(Head(W, bias, Matrix(head.v.dense() + linear[h * d : (h + 1) * d])))
-        return Layer(tuple(heads), layer.skip + linear[-d - 1 : -1], layer.offset + linear[-1])
+            v = Matrix(head.v.dense() + linear[h * d : (h + 1) * d])
+            heads.append(replace(head, W=W, bias=bias, v=v))
+        skip, offset = layer.skip + linear[-d - 1 : -1], layer.offset + linear[-1]
+        return replace(layer, heads=tuple(heads), skip=skip, offset=offset)
 
 
 def _leading(x: Array, dtype: DTypeLike) -> tuple[Array, Array]:

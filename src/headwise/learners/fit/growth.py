@@ -1,9 +1,11 @@
 """Finding the heads by growing and pruning. Spare heads open ways out of local minima."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from headwise.arrays import Array, norm
-from headwise.least_squares.descent import SMALL, Data, descend, with_values
+from headwise.least_squares.dense import SMALL, Data, descend, with_values
 from headwise.least_squares.size import MAX_PARAMETERS
 from headwise.least_squares.tangent import parameter_count
 from headwise.models.layer import Head, Layer, Matrix
@@ -26,7 +28,7 @@ def grown(layer: Layer, data: Data, count: int, scale: float, rng: np.random.Gen
         # Two tokens cannot tell a head from its negative, so three often settle on the wrong one.
         options += [(f * h.W.dense(), f * h.bias) for h in layer.heads for f in MULTIPLES]
         heads = [Head(Matrix(W), bias, Matrix(np.zeros((d, k)))) for W, bias in options]
-        layer = _best([(*layer.heads, head) for head in heads], data)
+        layer = _best(layer, [(*layer.heads, head) for head in heads], data)
     if parameter_count(layer) + d * (d + 1 + k) <= MAX_PARAMETERS:
         return descend(layer, data, 1e-2, _steps(layer), 0.99)
     # Steps cost the most here, and too many heads or another function would use them all.
@@ -37,16 +39,16 @@ def grown(layer: Layer, data: Data, count: int, scale: float, rng: np.random.Gen
     return layer
 
 
-def headless(data: Data) -> Layer:
+def headless(layer: Layer, data: Data) -> Layer:
     """The best fit with no heads."""
-    return _best([()], data)
+    return _best(layer, [()], data)
 
 
 def pruned(layer: Layer, data: Data, floor: float) -> Layer:
     """The fit without the heads that explain too little. A misfit of `floor` is perfect."""
     while layer.heads:
         fewer = [layer.heads[:h] + layer.heads[h + 1 :] for h in range(len(layer.heads))]
-        trial = descend(_best(fewer, data), data, 1e-4, _steps(layer) // 3, 0.99)
+        trial = descend(_best(layer, fewer, data), data, 1e-4, _steps(layer) // 3, 0.99)
         if data.misfit(trial) > floor and better(layer, trial, data):
             break
         layer = trial
@@ -65,7 +67,7 @@ def _steps(layer: Layer) -> int:
     return STEPS * (4 if parameter_count(layer) <= SMALL else 1)
 
 
-def _best(choices: list[tuple[Head, ...]], data: Data) -> Layer:
+def _best(layer: Layer, choices: list[tuple[Head, ...]], data: Data) -> Layer:
     """The best choice of heads, each with the values, skip and offset that suit it."""
     target = data.weights * data.answers
     means = {head: data.weights * head.mean_token(data.X) for head in set().union(*choices)}
@@ -80,4 +82,4 @@ def _best(choices: list[tuple[Head, ...]], data: Data) -> Layer:
 
     fits = [fitted(heads) for heads in choices]
     choice = int(np.argmin([misfit for misfit, _ in fits]))
-    return with_values(choices[choice], fits[choice][1])
+    return with_values(replace(layer, heads=choices[choice]), fits[choice][1])

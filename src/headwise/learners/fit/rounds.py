@@ -7,7 +7,7 @@ import numpy as np
 from headwise.errors import Setback
 from headwise.learners.fit.growth import FALLING, LEG, better, grown, headless, pruned
 from headwise.least_squares.covariance import Fitted, with_uncertainty
-from headwise.least_squares.descent import SMALL, Data, converged, converging
+from headwise.least_squares.dense import SMALL, Data, converged, converging
 from headwise.least_squares.samples import Samples
 from headwise.least_squares.size import FINISHING, MAX_HEADS, SEARCHING, most_heads, queries_for
 from headwise.least_squares.tangent import parameter_count
@@ -57,7 +57,7 @@ def search(
             return simpler
         if (now := data.misfit(best)) < FALL * before or misfit < CLOSE:
             idle = 0.0
-        elif most_idle < np.inf and now < NEARLY * data.misfit(headless(data)):
+        elif most_idle < np.inf and now < NEARLY * data.misfit(headless(best, data)):
             # In a tiny layer the work is in the loops over heads.
             idle += max((parameter_count(best) / COSTLY) ** 2, len(best.heads) / MAX_HEADS)
         if idle > most_idle and misfit < AT_NOISE:

@@ -20,13 +20,10 @@ from headwise.models.layer import Layer
 from headwise.precision import FLOAT_DIGITS
 from headwise.probing.findings import COARSEST, LARGE
 
-# Attempts vary the circle's radius, so that a head with a tiny W is either saturated or uniform.
-RADIUS_FACTORS = (1, 1, 1e6, 1, 1, 1e12, 1, 1e-6, 1, 1e18, 1, 1, 1e40)
-# They also vary the last token's size, so that W separates heads whose biases are alike. A long
-# one costs accuracy in the bias, so it waits until bad luck is no longer the likely cause.
-LAST_TOKEN_FACTORS = (1,) * 6 + (8, 64, 1, 8) * 5
-
-
+# An attempt fails by bad luck, or on heads with like biases, which a longer last token parts, or on a
+# head with a tiny W, which a wider circle saturates. Attempts take the three in turn, ever harder.
+ATTEMPTS = 27  # most setbacks come early, and cost few queries
+LONGER, LONGEST, WIDER = 4.0, 64, 1e6
 ADVICE = (
     "It needs softmax attention that takes very large tokens, and heads that its precision "
     "can tell apart."
@@ -44,8 +41,7 @@ class Isolation:
 
     def learn(self, problem: Problem) -> Attention:
         isolator = problem.once(_Isolator)
-        problem.attempts = len(LAST_TOKEN_FACTORS)  # most setbacks come early, and cost few queries
-        problem.advice = ADVICE
+        problem.attempts, problem.advice = ATTEMPTS, ADVICE
         polishing = problem.noise > problem.accuracy or problem.dim <= SMALL
         layer = isolator.attempt(problem.attempt, polishing)
         problem.access.ledger.expect(count := polishing * polish_queries(layer))
@@ -73,9 +69,11 @@ class _Isolator:
 
     def attempt(self, number: int, will_polish: bool) -> Layer:
         d, rng = self.access.dim, self.rng
-        q = min(1, 4 * self.findings.scale) * LAST_TOKEN_FACTORS[number] * rng.standard_normal(d)
+        turn, suspect = divmod(number, 3)
+        longer = min(LONGER**turn, LONGEST) if suspect == 1 else 1
+        q = min(1, 4 * self.findings.scale) * longer * rng.standard_normal(d)
         g = Pairs(self.access, self.findings, self.linear, q, orthonormal(d, d, rng), rng)
-        jumps = find_jumps(g, g.far * RADIUS_FACTORS[number % len(RADIUS_FACTORS)], rng)
+        jumps = find_jumps(g, g.far * (WIDER ** (turn + 1) if suspect == 2 else 1), rng)
         dense = len(jumps.angles) * d * (d + 1)
         polishing = int(1.3 * dense) + 150 if dense < MAX_PARAMETERS * will_polish else 0
         self.access.ledger.expect(dense + len(jumps.angles) * (7 * d + 60) + polishing)

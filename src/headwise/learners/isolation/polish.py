@@ -5,7 +5,7 @@ import numpy as np
 from headwise.arrays import orthonormal
 from headwise.errors import LateSetback
 from headwise.least_squares.covariance import Fitted, with_uncertainty
-from headwise.least_squares.descent import Data, descend
+from headwise.least_squares.dense import Data, descend
 from headwise.least_squares.tangent import parameter_count
 from headwise.models.layer import Layer
 from headwise.models.response import rounding_gain, soft_inputs

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
 from headwise.arrays import Array, norm
+from headwise.least_squares.driver import Step, descended
 from headwise.models.rotary import as_planes, as_rows
 
 STEPS = 6  # of Gauss–Newton
@@ -54,11 +55,7 @@ def fitted(start: Planes, rank: int, corners: dict[int, Array], noise: float) ->
     weights = 1 / np.sqrt(variances).clip(min=max(noise, 1e-15 * np.abs(tables).max(), 1e-100))
     keys, queries = left[:rows].T @ start.keys[:rows], right[:columns].T @ start.queries[:columns]
     fit = _Fit(Planes(keys, queries, start.angles), shifts, weights, weights * cores)
-    for _ in range(STEPS):
-        before, moved = norm(fit.residual), fit.stepped()
-        fit = moved if norm(moved.residual) < before else fit
-        if not norm(moved.residual) < ENOUGH * before:
-            break
+    fit = descended(fit, STEPS, ENOUGH)
     return Planes(left @ fit.planes.keys, right @ fit.planes.queries, fit.planes.angles)
 
 
@@ -83,8 +80,12 @@ class _Fit:
         self.planes, self._data = planes, (shifts, weights, tables)
         self._turned = weights * planes.turned(shifts)
         self.residual = tables - planes.keys @ self._turned.mT
+        self.misfit = norm(self.residual)
 
-    def stepped(self) -> "_Fit":
+    def linearised(self, damping: float) -> Step["_Fit"]:
+        return Step(lambda _: self._stepped())
+
+    def _stepped(self) -> "_Fit":
         """After a step of Gauss–Newton, in which each kind of unknown has its own conditioner."""
         (shifts, weights, _), turned = self._data, self._turned
         keys, queries, angles = self.planes.keys, self.planes.queries, self.planes.angles

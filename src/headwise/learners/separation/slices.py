@@ -18,6 +18,7 @@ from scipy.special import expit
 
 from headwise.arrays import Array, lengths, norm
 from headwise.learners.scores.differences import Differences
+from headwise.least_squares.driver import Step, descended
 
 COPIES = 2  # of q. With one, a head could not be told from its negative beside a uniform head.
 FINEST = 1e-9  # a closer fit takes very many steps, and further heads would only speed it up
@@ -136,22 +137,17 @@ class SliceFit:
 
     def descended(self, steps: int, stall: float) -> "SliceFit":
         """After Levenberg–Marquardt on the keys, until a step leaves over `stall` of the misfit."""
-        fit, damping = self, 1e-3
-        for _ in range(steps if len(self.keys) else 0):
-            curvature, gradient = fit._normal_equations()
-            scales = np.diag(curvature.diagonal() + 1e-9 * curvature.diagonal().mean() + 1e-300)
-            for _ in range(6):
-                step = np.linalg.solve(curvature + damping * scales, gradient)
-                trial = SliceFit(fit.data, fit.keys + step.reshape(fit.keys.shape))
-                if trial.misfit < fit.misfit:
-                    break
-                damping *= 10
-            else:
-                break
-            left, fit, damping = trial.misfit / fit.misfit, trial, max(damping / 10, 1e-14)
-            if left > stall:
-                break
-        return fit
+        return descended(self, steps if len(self.keys) else 0, stall, damping=1e-3)
+
+    def linearised(self, damping: float) -> Step["SliceFit"]:
+        curvature, gradient = self._normal_equations()
+        scales = np.diag(curvature.diagonal() + 1e-9 * curvature.diagonal().mean() + 1e-300)
+
+        def take(damping: float) -> SliceFit:
+            step = np.linalg.solve(curvature + damping * scales, gradient)
+            return SliceFit(self.data, self.keys + step.reshape(self.keys.shape))
+
+        return Step(take)
 
     def removal_costs(self) -> Array:
         """How far the squared misfit would rise without each head, if the other keys stayed."""

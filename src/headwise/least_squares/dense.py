@@ -1,16 +1,18 @@
-"""Damped Gauss–Newton on a model's parameters."""
+"""Least squares on a layer's parameters, with the whole Jacobian in memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 from scipy.linalg.lapack import dposv
 
 from headwise.arrays import Array, lengths, norm, relative, svd, unit
+from headwise.least_squares.driver import LEAST, Step, descent
 from headwise.least_squares.tangent import Tangent
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.layer import Layer, Matrix
 from headwise.models.response import linear_features
 
 Solver = Callable[[float], tuple[Array, float]]  # damping to a step, and the share of χ² it removes
@@ -18,7 +20,7 @@ Solver = Callable[[float], tuple[Array, float]]  # damping to a step, and the sh
 SMALL = 60  # parameters for which an SVD is cheap. Such layers are the worst conditioned.
 COARSE = 3e-6  # more damping than this hides the rounding of float32, which is twice as fast
 LONGEST = 1e30  # step: a saturated head barely moves the answers, so its weights would run away
-LEAST = 1e-14  # damping, about the rounding in a Gram matrix of unit columns
+LEAST_BY_SVD = 1e-26  # damping, since an SVD has the digits that a Gram matrix loses
 
 
 @dataclass(frozen=True)
@@ -44,34 +46,48 @@ class Data:
         return J.T, sizes * units
 
 
+@dataclass(frozen=True)
+class LayerGuess:
+    layer: Layer
+    data: Data
+    residual: Array
+
+    @property
+    def misfit(self) -> float:
+        return norm(self.residual)
+
+    @classmethod
+    def with_best_values(cls, layer: Layer, data: Data) -> Self:
+        """With the best values, skip and offset for the layer's scores.
+
+        They enter linearly, and solving for them anew lets a step follow a curved valley.
+        """
+        design = data.weights * linear_features(layer, data.X)
+        values = np.vstack([*(head.v.dense() for head in layer.heads), layer.skip, layer.offset])
+        residual = data.weights * data.answers - design @ values
+        sizes = lengths(design.T).clip(min=1e-150)
+        design /= sizes
+        change = _damped(design.T @ design, LEAST, design.T @ residual)
+        best = with_values(layer, values + change / sizes[:, None])
+        return cls(best, data, np.ravel(residual - design @ change))
+
+    def linearised(self, damping: float) -> Step[Self]:
+        tangent = Tangent(self.layer)
+        J, scales = self.data.jacobian(tangent, np.float32 if damping > COARSE else np.float64)
+        solve = (_by_svd if (small := len(scales) <= SMALL) else _by_gram)(J, self.residual)
+
+        def moved(damping: float) -> Layer:
+            return tangent.moved(np.clip(solve(damping)[0] / scales, -LONGEST, LONGEST))
+
+        return Step(
+            lambda damping: self.with_best_values(moved(damping), self.data),
+            forecast=lambda: solve(0)[1],
+            least=LEAST_BY_SVD if small else LEAST,
+        )
+
+
 def descend(layer: Layer, data: Data, damping: float, steps: int, stall: float) -> Layer:
-    """The layer after at most `steps`, or after one that leaves over `stall` of the residual."""
-    return [layer, *_descent(layer, data, damping, steps, stall)][-1]
-
-
-def _descent(layer: Layer, data: Data, damping: float, steps: int, stall: float) -> Iterator[Layer]:
-    now = data.residual(layer)
-    # A fit that is nearly exact has only its faintest directions left, which damping would freeze.
-    if (share := relative(norm(now), norm(data.weights * data.answers))) < 1e-5:
-        damping = min(damping, max(100 * share**2, 1e-26))
-    for _ in range(steps):
-        tangent = Tangent(layer)
-        J, scales = data.jacobian(tangent, np.float32 if damping > COARSE else np.float64)
-        solve = (_by_svd if len(scales) <= SMALL else _by_gram)(J, now)
-        while True:
-            step = np.clip(solve(damping)[0] / scales, -LONGEST, LONGEST)
-            trial, then = with_best_values(tangent.moved(step), data)
-            if norm(then) < norm(now):
-                break
-            damping *= 8
-            # Even with no damping, the linear model may forecast no gain worth having.
-            if damping > 1e3 or solve(0)[1] < 4 * (1 - stall**2):
-                return
-        left, layer, now = norm(then) / norm(now), trial, then
-        yield layer
-        if left > 1 - (1 - stall) / 10 or (left > stall and solve(0)[1] < 4 * (1 - stall**2)):
-            break
-        damping = max(damping / 10, 1e-26 if len(scales) <= SMALL else LEAST)
+    return [layer, *_layers(layer, data, damping, steps, stall)][-1]
 
 
 def converged(layer: Layer, data: Data) -> Layer:
@@ -82,30 +98,23 @@ def converged(layer: Layer, data: Data) -> Layer:
 def converging(layer: Layer, data: Data) -> Iterator[Layer]:
     """The layer after each step of `converged`."""
     if not layer.heads:  # then the model is linear, and needs no Jacobian
-        return iter([with_best_values(layer, data)[0]])
-    return _descent(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
+        return iter([LayerGuess.with_best_values(layer, data).layer])
+    return _layers(layer, data, 1e-9, 100, 1 - 0.5 / data.answers.size)
 
 
-def with_best_values(layer: Layer, data: Data) -> tuple[Layer, Array]:
-    """The layer with the best values, skip and offset for its scores; and its residual.
-
-    They enter linearly, and solving for them anew lets a step follow a curved valley.
-    """
-    design = data.weights * linear_features(layer, data.X)
-    values = np.vstack([*(head.v.dense() for head in layer.heads), layer.skip, layer.offset])
-    residual = data.weights * data.answers - design @ values
-    sizes = lengths(design.T).clip(min=1e-150)
-    design /= sizes
-    change = _damped(design.T @ design, LEAST, design.T @ residual)
-    best = with_values(layer.heads, values + change / sizes[:, None])
-    return best, np.ravel(residual - design @ change)
+def _layers(layer: Layer, data: Data, damping: float, steps: int, stall: float) -> Iterator[Layer]:
+    start = LayerGuess(layer, data, data.residual(layer))
+    # A fit that is nearly exact has only its faintest directions left, which damping would freeze.
+    if (share := relative(start.misfit, norm(data.weights * data.answers))) < 1e-5:
+        damping = min(damping, max(100 * share**2, LEAST_BY_SVD))
+    return (guess.layer for guess in descent(start, steps, stall, damping))
 
 
-def with_values(heads: tuple[Head, ...], stacked: Array) -> Layer:
-    """The layer of these heads, where `stacked` holds their values, the skip and the offset."""
-    *values, skip = np.split(stacked[:-1], len(heads) + 1)
-    found = (replace(head, v=Matrix(v)) for head, v in zip(heads, values, strict=True))
-    return Layer(tuple(found), skip, stacked[-1])
+def with_values(layer: Layer, stacked: Array) -> Layer:
+    """`stacked` holds the heads' new values, and then the skip and the offset."""
+    *values, skip = np.split(stacked[:-1], len(layer.heads) + 1)
+    heads = (replace(head, v=Matrix(v)) for head, v in zip(layer.heads, values, strict=True))
+    return replace(layer, heads=tuple(heads), skip=skip, offset=stacked[-1])
 
 
 def _by_gram(J: Array, residual: Array) -> Solver:
