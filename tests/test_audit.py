@@ -254,12 +254,12 @@ def unconfirming(monkeypatch):
     """The check doubts every head, as it does when they are faint."""
     checked = driver._checked
 
-    def doubting(model, problem, check):
+    def doubting(model, problem, goal):
         def doubt(*arguments):
-            found = check(*arguments)
-            return replace(found, uncertainty=np.full(model.heads, 0.34), objection="unconfirmed")
+            found = goal.check(*arguments)
+            return replace(found, uncertainty=np.full(model.heads, 0.34), veto="unconfirmed")
 
-        return checked(model, problem, doubt)
+        return checked(model, problem, replace(goal, check=doubt))
 
     monkeypatch.setattr(driver, "_checked", doubting)
 

@@ -20,8 +20,8 @@ from test_norms import (
 from torch import nn
 
 from headwise import RecoveryError, compare, from_torch, load, recover, recover_from_block, verify
-from headwise.learners.separation.eps import find_eps
 from headwise.learners.separation.slices import SliceFit
+from headwise.parts.block.eps import find_eps
 
 D = 32
 
@@ -126,7 +126,7 @@ def test_a_first_slice_that_miscounts_the_heads_leaves_no_error_in_eps(monkeypat
             return norm, fit
         return replace(norm, eps=1.0002 * norm.eps), SliceFit(fit.data, fit.keys[1:])
 
-    monkeypatch.setattr("headwise.learners.separation.blocks.find_eps", miscounting)
+    monkeypatch.setattr("headwise.parts.block.heads.find_eps", miscounting)
     model = recover_from_block(oracle_of(Block(Sublayer(d=D))), D, **QUICK).model
     assert model.heads == 2
     assert model.norm.eps == pytest.approx(1e-5, rel=5e-5)

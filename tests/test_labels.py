@@ -14,8 +14,10 @@ from headwise import (
     recover_from_labels,
 )
 from headwise.checking.labels import check_labels
+from headwise.checking.verdict import Check
 from headwise.models.attention import unwrap
 from headwise.oracle.gateway import Gateway
+from headwise.probing.findings import Findings
 from headwise.probing.labels import probe_labels
 
 
@@ -110,7 +112,9 @@ def test_the_check_rejects_what_random_labels_would_pass(fault, passes):
     parts, rng = weights(3, 2, 0), np.random.default_rng(0)
     access = Gateway(labels(parts), 3, labels=True).access
     model = Attention(abs(fault) * parts["W"], np.sign(fault) * parts["v"])
-    verdict = check_labels(unwrap(model), access, probe_labels(access, rng), None, np.zeros(2), rng)
+    found = probe_labels(access, rng)
+    check = Check(access, Findings.of_scalar(found.scale, found.noise, 17), None, rng)
+    verdict = check_labels(unwrap(model), check, found, np.zeros(2))
     assert (verdict.objection is None) == passes
     X = rng.standard_normal((1000, 3, 3))
     assert fault < 0 or np.mean((model(X) > 0) == labels(parts)(X).numpy()) > 0.995

@@ -8,10 +8,10 @@ from test_norms import QUICK
 
 from headwise import Attention, Norm, RecoveryError, compare, recover, recover_from_block
 from headwise.errors import Setback
-from headwise.learners.separation import blocks
 from headwise.learners.separation.slices import Keys
 from headwise.learners.separation.values import find_values
 from headwise.models.layer import Matrix
+from headwise.parts.block import heads as blocks
 
 
 def drawn(monkeypatch, size, place, seed):

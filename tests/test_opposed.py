@@ -11,7 +11,7 @@ from headwise.learners.scores.mixtures import find_mixer
 from headwise.learners.scores.opposed import Opposed
 from headwise.models.layer import Matrix
 from headwise.probing import probe
-from headwise.recovery.run import started
+from headwise.recovery.call import started
 
 D = 96
 
@@ -26,7 +26,7 @@ def test_a_weight_lost_in_the_noise_does_not_spoil_later_readings(noise, error):
         return exact(X).numpy() + noise * rng.standard_normal((len(X), D))
 
     basis, last = np.linalg.qr(rng.standard_normal((D, D)))[0], rng.standard_normal((40, D))
-    with started("attention", noisy, D, rng=0) as run:
+    with started("attention", noisy, D, {"rng": 0}) as run:
         access, findings = probe(run.gateway.access, rng)
         findings = replace(findings, offset=np.zeros(D))
         g = Differences(access, findings, v.sum(axis=0), last[0], basis, rng)

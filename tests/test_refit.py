@@ -9,7 +9,7 @@ from headwise import Attention, RecoveryError, verify
 from headwise.least_squares.matrix_free import refined
 from headwise.models.attention import unwrap
 from headwise.probing import probe
-from headwise.recovery.run import started
+from headwise.recovery.call import started
 
 D = 20
 
@@ -49,7 +49,7 @@ def test_a_split_head_is_joined_again():
     parts = plain()
     (W, other), (v, rest), change = parts["W"], parts["v"], 0.1 * plain(1)["W"][0]
     split = Attention([W + change, W - change, other], [v / 2, v / 2, rest])
-    with started("attention", noisy(parts), D, max_norm=D**0.5, rng=0) as run:
+    with started("attention", noisy(parts), D, {"max_norm": D**0.5, "rng": 0}) as run:
         layer, _ = refined(unwrap(split), *probe(run.gateway.access, run.rng), run.rng, prune=True)
     assert len(layer.heads) == 2
 

@@ -29,7 +29,7 @@ from headwise import (
 from headwise.learners.separation import ADVICE
 from headwise.probing.positions import looks_rotary
 from headwise.probing.subject import Subject
-from headwise.recovery.run import started
+from headwise.recovery.call import started
 
 PLAIN = Variant(UNKNOWN)
 # The first has steps and a corner that hide each other, and the second can be flat where probed.
@@ -130,7 +130,7 @@ def test_a_factor_on_long_sequences_is_not_top_k():
 )
 def test_what_looks_rotary(variant, expected, length):
     for seed, case in enumerate(CASES):
-        with started("attention", layer(variant, case, seed), case.dim, rng=seed) as run:
+        with started("attention", layer(variant, case, seed), case.dim, {"rng": seed}) as run:
             subject = Subject(run.gateway.access, 1.0, 1.0, 1e-6, 1e-4, run.rng)
             assert looks_rotary(subject, length) is expected
 

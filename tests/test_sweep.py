@@ -118,8 +118,8 @@ def test_a_result_that_understates_its_error_is_marked(monkeypatch):
         result = find(run)
         return replace(result, uncertainty=result.uncertainty / 1e6)
 
-    find = sweeping.trials.find_attention
-    monkeypatch.setattr(sweeping.trials, "find_attention", overconfident)
+    find = sweeping.trials.TASKS["attention"]
+    monkeypatch.setitem(sweeping.trials.TASKS, "attention", overconfident)
     found = sweep("isolation", precisions="float32", **SMALL)
     assert [row.broken_promise for row in found.rows] == [True, True]
     assert "further off than its result promised in 2" in str(found)
@@ -163,7 +163,7 @@ def test_an_odd_exception_is_a_row_too():
 
     methods = {
         "no message": raising(Mute()),
-        "a bare model": raising(RecoveryError("stuck", hidden(2, 1, 0))),
+        "a bare model": raising(RecoveryError("stuck", partial=hidden(2, 1, 0))),
         "another problem's model": lambda _: verify(hidden(3, 1, 0), hidden(3, 1, 1), rng=0),
     }
     rows = sweep(methods, sizes="2x1", trials=1).rows

@@ -1,15 +1,25 @@
 """The errors."""
 
-from __future__ import annotations
+from typing import Any, Self
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from headwise.recovery.result import Recovery
+from headwise.reasons import Cause, Reason
 
 
 class HeadwiseError(Exception):
     """The base of every error that headwise raises for an oracle, a recovery or a file."""
+
+    def __init__(self, *reasons: Reason | str) -> None:
+        self.reasons: list[Reason] = []
+        self.add(*reasons)
+
+    def add(self, *reasons: Reason | str) -> Self:
+        self.reasons += [x if isinstance(x, Reason) else Cause.OTHER(text=x) for x in reasons]
+        gap = "\n" if self.because(Cause.METHOD_FAILED) else " "  # a line for each method
+        self.args = (gap.join(map(str, self.reasons)),)
+        return self
+
+    def because(self, *causes: Cause) -> bool:
+        return any(cause in causes for reason in self.reasons for cause in reason.causes())
 
 
 class OracleError(HeadwiseError):
@@ -22,10 +32,9 @@ class RecoveryError(HeadwiseError):
     `partial` is the best unverified `Recovery`, or None. `queries` is how many the whole run asked.
     """
 
-    def __init__(self, message: str, partial: Recovery | None = None) -> None:
-        super().__init__(message)
-        self.partial = partial
-        self.queries = 0
+    def __init__(self, *reasons: Reason | str, partial: Any = None) -> None:
+        super().__init__(*reasons)
+        self.partial, self.queries = partial, 0
 
 
 class BudgetExceeded(RecoveryError):

@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import dataclass, replace
-from typing import Any
 
 from headwise.auditing.serving import Sent
 from headwise.auditing.settings import Setting
@@ -12,11 +11,12 @@ from headwise.errors import BudgetExceeded, RecoveryError, without_frames
 from headwise.learners.protocol import Outline
 from headwise.models.base import attention_of
 from headwise.models.layer import Layer
-from headwise.probing.blocks import SPIKES
+from headwise.parts.block.detection import SPIKES
 from headwise.progress import Progress, Reporter
+from headwise.recovery.call import started
 from headwise.recovery.methods import DEFAULTS, suitable
+from headwise.recovery.options import Options
 from headwise.recovery.result import Recovery
-from headwise.recovery.run import started
 from headwise.recovery.tasks import TASKS
 
 
@@ -100,11 +100,10 @@ class Exact:
             # A method that cannot hold the number of heads that were found would only waste time.
             outline = replace(self.outline, max_norm=setting.max_norm or math.inf)
             methods = suitable(DEFAULTS, outline)
-            limits: dict[str, Any] = setting.limits | {"max_queries": setting.within(limit)}
-            with started(
-                task, served, self.target.dim, rng=self._seed, progress=watch, **limits
-            ) as run:
-                trial.result = TASKS[task](replace(run, methods=methods))
+            options = Options(rng=self._seed, progress=watch, max_norm=setting.max_norm)
+            options["max_queries"] = setting.within(limit)
+            with started(task, served, self.target.dim, options, setting.max_tokens) as call:
+                trial.result = TASKS[task](replace(call, methods=methods))
         except Exception as error:  # one setting's failure must not cost the others
             trial.result, trial.error = getattr(error, "partial", None), without_frames(error)
         return replace(trial, seconds=time.perf_counter() - began)

@@ -6,10 +6,8 @@ from headwise.auditing.exact import Exact, Trial
 from headwise.auditing.rows import Outcome
 from headwise.errors import BudgetExceeded, HeadwiseError, OracleError
 from headwise.learners.protocol import ruled_out
-from headwise.probing.blocks import Limited
-from headwise.probing.diagnose import NO_SIGN
-from headwise.recovery.failures import HINT
-from headwise.recovery.methods import DEFAULTS, name_of
+from headwise.reasons import OURS, Cause
+from headwise.recovery.methods import DEFAULTS
 
 NO_START = "No exact method could start."
 TOO_LARGE = (
@@ -44,7 +42,8 @@ def outcome_of(trial: Trial, exact: Exact) -> tuple[Outcome, str]:
     # The messages would blame the layer for what the audit itself did to its answers.
     ours = bool(trial.setting.defences and (exact.heads or exact.trials[0].past_probe))
     if queries and not trial.past_probe:
-        return "not attempted", f"{NO_START} {_need(trial, exact) if ours else _cause(error)}"
+        why = _need(trial, error, exact) if ours else _cause(error)
+        return "not attempted", f"{NO_START} {why}"
     cause = "" if ours else _cause(error)
     if all(ruled_out(x, replace(exact.outline, max_norm=1)) for x in DEFAULTS):
         return "not attempted", f"{TOO_LARGE} {cause}".strip()
@@ -52,9 +51,9 @@ def outcome_of(trial: Trial, exact: Exact) -> tuple[Outcome, str]:
     return "not recovered", f"{gave_up} {cause}".strip()
 
 
-def _need(trial: Trial, exact: Exact) -> str:
+def _need(trial: Trial, error: HeadwiseError, exact: Exact) -> str:
     """Why the setting made the first queries fail."""
-    if isinstance(trial.error, Limited) or exact.too_short(trial.setting):
+    if error.because(Cause.NO_SPIKE) or exact.too_short(trial.setting):
         return HUGE
     if not trial.setting.coarsens:
         return MISLED
@@ -74,8 +73,6 @@ def _out_of_queries(trial: Trial, undefended: Trial) -> tuple[Outcome, str]:
     )
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: HeadwiseError) -> str:
     """What the error says of the layer, without its lines on our own methods."""
-    ours = (HINT, NO_SIGN, "No model passed", "No method", *(f"{name_of(x)}:" for x in DEFAULTS))
-    text = " ".join(x for x in str(error).splitlines() if not x.startswith(ours))
-    return text.partition(" With max_length=")[0]  # an audit has no such keyword
+    return " ".join(str(reason) for reason in error.reasons if reason.cause not in OURS)

@@ -2,38 +2,34 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from headwise.arrays import norm, relative
-from headwise.checking.verdict import LENGTHS, NOISE_SLACK, UNKNOWN, Verdict, error_limit
+from headwise.arrays import norm, relative, rms
+from headwise.checking.verdict import LENGTHS, UNKNOWN, Check, Verdict
 from headwise.models.layer import Layer
-from headwise.models.response import rounding_gain
-from headwise.oracle.access import Access
-from headwise.probing.findings import Findings
+from headwise.probing import measure
 
 ROWS = 16
+CLEAR = 5  # times the noise of one answer, which two of them miss by 1.4 times
 
 
-def unless_heads_are_missed(
-    layer: Layer,
-    found: Verdict,
-    access: Access,
-    findings: Findings,
-    tol: float | None,
-    rng: np.random.Generator,
-) -> Verdict:
-    """Judge what the earlier tokens add to the last one's answer, which only heads can make."""
+def unless_heads_are_missed(layer: Layer, found: Verdict, check: Check) -> Verdict:
+    """Judge what the earlier tokens add to the last one's answer, which only heads can make.
+
+    `check` has the oracle as it is, with no view.
+    """
     if found.objection:
         return found
-    limit = max(UNKNOWN, error_limit(findings.noise, tol))
-    X = access.domain.sample(ROWS, LENGTHS[0], findings.scale, rng.spawn(1)[0])
+    layer, limit, rng = layer.rounded, max(UNKNOWN, found.limit), check.rng.spawn(1)[0]
+    access = check.within(
+        replace(check.domain, entry=found.input_limit or check.domain.entry)
+    ).access
+    X = access.domain.sample(ROWS, LENGTHS[0], check.findings.scale, rng)
     predicted = (whole := layer(X)) - layer(X[:, -1:])
     if found.error * norm(whole) < limit * norm(predicted):  # the error is small beside that too
         return found
     added = access.ask(X) - access.ask(X[:, -1:])
-    missed = norm(added - predicted)
-    noise = norm(findings.expected_noise(rounding_gain(layer, X)))
-    if missed <= max(limit * norm(added), NOISE_SLACK * noise):
+    missed = rms(added - predicted)
+    if missed <= limit * rms(added) or missed <= CLEAR * measure.noise(access, X[:4], rng):
         return found
-    share = relative(missed, norm(added))
-    return replace(found, objection=f"the model misses {share:.0%} of what the heads add")
+    return found.refused(
+        f"the model misses {relative(missed, rms(added)):.0%} of what the heads add"
+    )

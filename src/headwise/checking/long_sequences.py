@@ -1,21 +1,23 @@
 """The check on long sequences, for behaviour that short ones do not show, such as a window."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from headwise.arrays import Array, dots, lengths, norm, relative, safe_lengths, unit
-from headwise.checking.sampling import Sampler, finite_sample
-from headwise.checking.verdict import NOISE_SLACK, Verdict, error_limit
+from headwise.checking.sampling import Sampler, finite_sample, sampler
+from headwise.checking.ties import error_at_ties
+from headwise.checking.verdict import NOISE_SLACK, Check, Verdict
 from headwise.errors import OracleError
 from headwise.models.layer import Layer
 from headwise.models.response import rounding_gain
-from headwise.oracle.access import Access
 from headwise.oracle.calls import not_finite
 from headwise.oracle.domain import Domain
-from headwise.probing.findings import Findings
+from headwise.reasons import Cause
 
 ROWS = 10  # sequences at each length
 STEP = 3  # each length is this many times the one before, so the longest is 2/3 of the cost
@@ -28,19 +30,30 @@ SUMMING = 0.1  # a sum that loses more than this share to rounding is another fu
 ErrorAt = Callable[[int], float | None]
 
 
+def with_ties_and_long(
+    layer: Layer, short: Verdict, check: Check, sample: Sampler | None = None
+) -> Verdict:
+    """Take a verdict on short sequences further, for as long as the model passes."""
+    sample = sample or sampler(layer)
+    if not short.objection:
+        short = short.with_error(error_at_ties(layer, sample, check, short.uncertainty))
+    if short.objection:
+        return short
+    long = LongSequences(layer, short, check)
+    return long.verdict(partial(long.error_at, sample))
+
+
 @dataclass(frozen=True)
 class LongSequences:
     """Long sequences for a model that has passed on short ones, and the residuals to allow."""
 
     layer: Layer
-    access: Access
-    findings: Findings
     short: Verdict
-    rng: np.random.Generator
+    check: Check
 
     def allowed(self, X: Array) -> Array:
         """The largest residual that noise, rounding and the model's known error can give."""
-        gain, findings = rounding_gain(self.layer.rounded, X), self.findings
+        gain, findings = rounding_gain(self.layer.rounded, X), self.check.findings
         if self.layer.digits is None:
             precision, noise = findings.precision, findings.expected_noise(gain)
         else:
@@ -49,11 +62,11 @@ class LongSequences:
         return np.asarray(NOISE_SLACK * np.hypot(noise, self.short.error * gain) + summing * gain)
 
     def error_at(self, sample: Sampler, length: int) -> float | None:
-        domain, layer = self.access.domain, self.layer.rounded
+        domain, layer = self.check.domain, self.layer.rounded
         X = aimed_at_first(
-            layer, domain.sample(ROWS, length, self.findings.scale, self.rng), domain
+            layer, domain.sample(ROWS, length, self.check.findings.scale, self.check.rng), domain
         )
-        finite, found = finite_sample(self.access, sample, X)
+        finite, found = finite_sample(self.check.access, sample, X)
         aimed = np.arange(ROWS) < _aimed_rows(ROWS)
         if found is None or not (finite | aimed).all():  # high scores alone may overflow
             return None
@@ -67,12 +80,12 @@ class LongSequences:
             for rows in (aimed[finite], ~aimed[finite])
         )
 
-    def check(self, error_at: ErrorAt, tol: float | None) -> Verdict:
+    def verdict(self, error_at: ErrorAt) -> Verdict:
         """Extend the verdict to the domain's `max_length`, or as far as the oracle answers."""
         result, exact = self.short, self.short.length  # up to `exact`, noise explains every error
-        ladder = _ladder(result.length, self.access.domain.max_length or 0)
+        ladder = _ladder(result.length, self.check.domain.max_length or 0)
         refused = False
-        self.access.ledger.expect(ROWS * len(ladder))
+        self.check.access.ledger.expect(ROWS * len(ladder))
         while ladder:
             if (error := _unless_oracle_fails(error_at, length := ladder.pop(0))) is None:
                 longest = self._longest_answered(result.length, length)
@@ -81,27 +94,30 @@ class LongSequences:
                 ladder, refused = [longest] * (longest > result.length), True
                 continue
             result = replace(result, error=max(result.error, error), length=length)
-            if not error <= error_limit(result.noise, tol):
+            if not error <= result.limit:
                 # Coarse answers can hide a fault once, and the length that is named must pass.
                 last = _last_good_length(
                     lambda n: all(_unless_oracle_fails(error_at, n) == 0 for _ in range(2)),
                     exact,
                     length,
                 )
-                return replace(result, objection=_objection(last, length, error), final=True)
+                refusal = result.refused(_objection(last, length, error), final=True)
+                return replace(refusal, advice=(Cause.SHORTER(length=last),))
             exact = length if result.error == self.short.error and not error else exact
         return result
 
     def _longest_answered(self, answered: int, refused: int) -> int:
         def answers(length: int) -> bool | None:
-            X = self.access.domain.sample(1, length, self.findings.scale, self.rng)
-            return None if not_finite(self.access.ask_raw(X)).any() else True
+            X = self.check.domain.sample(1, length, self.check.findings.scale, self.check.rng)
+            return None if not_finite(self.check.access.ask_raw(X)).any() else True
 
         longest = _last_good_length(
             lambda n: bool(_unless_oracle_fails(answers, n)), answered, refused
         )
         # If the oracle now fails on short sequences too, the length was not the cause.
-        self.access.ask(self.access.domain.sample(1, 3, self.findings.scale, self.rng))
+        self.check.access.ask(
+            self.check.domain.sample(1, 3, self.check.findings.scale, self.check.rng)
+        )
         return longest
 
 
@@ -142,17 +158,13 @@ def _unless_oracle_fails(measure: ErrorAt, length: int) -> float | None:
 
 
 def _last_good_length(holds: Callable[[int], bool], good: int, bad: int) -> int:
-    """The length after which something stops holding, by bisection."""
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        good, bad = (middle, bad) if holds(middle) else (good, middle)
-    return good
+    """The length after which something stops holding."""
+    return good + bisect_left(range(good + 1, bad), True, key=lambda n: not holds(n))
 
 
 def _objection(last: int, length: int, error: float) -> str:
     size = f", and at length {length} it is off by {error:.1e}" if error < np.inf else ""
     return (
         f"the oracle departs from it from length {last + 1} on{size}. A sliding window does that, "
-        f"as does any other rule that depends on the length. With max_length={last} it would "
-        "pass, as a model of sequences no longer than that"
+        "as does any other rule that depends on the length"
     )

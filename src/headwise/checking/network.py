@@ -1,18 +1,13 @@
 """The check on a Transformer: short and long sequences, and sequences on each unit's kink."""
 
-from functools import partial
-
 import numpy as np
 
 from headwise.arrays import EPSILON, Array, floats, norm, relative, rms
-from headwise.checking.long_sequences import LongSequences
+from headwise.checking.long_sequences import with_ties_and_long
 from headwise.checking.sampling import Sample
-from headwise.checking.ties import error_at_ties
-from headwise.checking.verdict import Verdict, verdict
+from headwise.checking.verdict import Check, Verdict
 from headwise.models.layer import Layer
 from headwise.models.network import Network, on_kinks, token_size
-from headwise.oracle.access import Access
-from headwise.probing.findings import Findings
 
 LENGTHS = (1, 2, 3, 8)
 MEDIUM = 30  # one more length with as many queries, once the oracle is known to answer it
@@ -23,18 +18,15 @@ ON_KINK = 4  # for each unit: two that were merged differ from their sum only ne
 def check_network(
     network: Network,
     odd: Layer,
-    access: Access,
-    findings: Findings,
-    tol: float | None,
+    check: Check,
     uncertainties: Array,
     seen: list[tuple[Array, Array]],
-    rng: np.random.Generator,
 ) -> Verdict:
     """`uncertainties` are those of `odd`, whose values the network's units give a second time.
 
     `seen` gathers every check's answers, so that a retry cannot pass by missing a rare fault.
     """
-    d, size, domain = access.dim, token_size(network.layer), access.domain
+    access, domain, rng, size = check.access, check.domain, check.rng, token_size(network.layer)
     access.ledger.expect(2 * PLAIN * (len(LENGTHS) + 1) + ON_KINK * len(network.w))
 
     def plain(length: int) -> Array:
@@ -49,22 +41,17 @@ def check_network(
 
     lengths = sorted({domain.length(n) for n in LENGTHS})
     groups = [plain(length) for length in lengths]
-    ends = size * rng.standard_normal((2, ON_KINK * len(network.w), 3, d))
+    ends = size * rng.standard_normal((2, ON_KINK * len(network.w), 3, domain.dim))
     error = error_with(*groups, on_kinks(network, *domain.project(2 * ends) / 2))
     values = network.layer.projected(network.w[:, None]).heads
     moved = [
         norm(a.v.dense() - b.v.dense()) / b.v.norm for a, b in zip(values, odd.heads, strict=True)
     ]
-    found = verdict(error, uncertainties + moved, findings.noise, lengths[-1], tol)
     weighted = network.layer.projected(np.diag(network.w))  # each unit as the output feels it
-    if not found.objection:
-        found = found.with_error(error_at_ties(weighted, sample, access, uncertainties, rng), tol)
-    if not found.objection:
-        long = LongSequences(weighted, access, findings, found, rng)
-        found = long.check(partial(long.error_at, sample), tol)
+    found = with_ties_and_long(weighted, check.verdict(error, uncertainties + moved), check, sample)
     if found.objection or found.length == lengths[-1]:
         return found
-    return found.with_error(error_with(plain(min(MEDIUM, found.length))), tol)
+    return found.with_error(error_with(plain(min(MEDIUM, found.length))))
 
 
 def _error(network: Network, seen: list[tuple[Array, Array]]) -> float:

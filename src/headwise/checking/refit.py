@@ -8,15 +8,7 @@ from headwise.arrays import EPSILON, Array, lengths, norm, relative
 from headwise.checking.sampling import sampler
 from headwise.checking.short_tokens import score_errors
 from headwise.checking.twins import twin_errors
-from headwise.checking.verdict import (
-    LENGTHS,
-    NOISE_SLACK,
-    UNKNOWN,
-    Verdict,
-    error_limit,
-    verdict,
-    widened,
-)
+from headwise.checking.verdict import NOISE_SLACK, UNKNOWN, Check, Verdict, widened
 from headwise.least_squares.covariance import SAFETY, Fitted, with_uncertainty
 from headwise.least_squares.dense import converged
 from headwise.least_squares.matrix_free import refined, stepped
@@ -25,10 +17,8 @@ from headwise.least_squares.size import FINISHING, queries_for, too_large
 from headwise.models.canonical import has_twins, separation
 from headwise.models.layer import Layer, Matrix
 from headwise.models.response import rounding_gain, saturated, soft_inputs, softened
-from headwise.oracle.access import Access
 from headwise.oracle.calls import not_finite
 from headwise.oracle.domain import Domain
-from headwise.probing.findings import Findings
 
 FRESH = 128  # queries at each length, where no others can be aimed
 ORDINARY = 2  # far from a scale of one, heads can look alike that ordinary tokens tell apart
@@ -39,28 +29,18 @@ TWINS_SLACK = 2  # twins in a false minimum miss by little more than the noise
 BETTER = 3  # a model that misses by this many times what its refit does is wrong, not noisy
 
 
-def check_by_fit(
-    layer: Layer,
-    access: Access,
-    findings: Findings,
-    tol: float | None,
-    rng: np.random.Generator,
-    fitted: Fitted | None,
-    outdated: bool,
-) -> Verdict:
+def check_by_fit(layer: Layer, check: Check, fitted: Fitted | None, outdated: bool) -> Verdict:
     """`fitted` gave the layer. If it is None or may be `outdated`, new answers are fitted."""
+    access, findings, rng, lengths = check.access, check.findings, check.rng, check.lengths
     samples = Samples(access, findings, rng)
     if fitted and outdated:
-        fit, uncertainties = _refit_on_fresh_answers(
-            layer, samples, access.ledger.by_stage["learn"], rng
-        )
+        fit, uncertainties = _refit_afresh(layer, samples, access.ledger.by_stage["learn"], rng)
     elif fitted:
         fit, uncertainties = fitted.layer, fitted.standard_errors(layer)
     elif too_large(layer.dim, layer.outputs, len(layer.heads) - 1):
-        fit, uncertainties = _refit_without_covariance(layer.rounded, access, findings, rng)
+        fit, uncertainties = _refit_without_covariance(layer.rounded, check)
     else:
         fit, uncertainties = _refit(layer.rounded, samples, rng)
-    lengths = [access.domain.length(n) for n in LENGTHS]
     access.ledger.expect(FRESH * len(lengths))
     groups = [(X := samples.draw(FRESH, n), access.ask(X, extreme=True)) for n in lengths]
     if not 1 / ORDINARY <= findings.scale <= ORDINARY:
@@ -82,12 +62,11 @@ def check_by_fit(
     uncertainties = widened(
         uncertainties, max(misfits), TWINS_SLACK if has_twins(fit) else NOISE_SLACK
     )
-    error = float(np.max([EPSILON, *errors]))
-    found = verdict(error, uncertainties, findings.noise, lengths[-1], tol)
+    found = check.verdict(float(np.max([EPSILON, *errors])), uncertainties)
     hidden = _error_beside_offset(layer.rounded, fit, *groups[0])
-    if not found.objection and hidden > max(UNKNOWN, error_limit(findings.noise, tol)):
+    if not found.objection and hidden > max(UNKNOWN, found.limit):
         objection = f"the model's outputs are off by {hidden:.1e} of their size without the offset"
-        return replace(found, objection=objection)
+        return found.refused(objection)
     return found
 
 
@@ -107,7 +86,7 @@ def _soft(layer: Layer, domain: Domain, rng: np.random.Generator) -> list[Array]
     ]
 
 
-def _refit_on_fresh_answers(
+def _refit_afresh(
     layer: Layer, samples: Samples, learned_from: int, rng: np.random.Generator
 ) -> tuple[Layer, Array]:
     """Refit a model whose own fit rests on stored answers, which may be an older layer's."""
@@ -130,14 +109,13 @@ def _refit(
     return fit.layer, np.maximum(list(fit.errors.values()), _distances(layer, fit.layer))
 
 
-def _refit_without_covariance(
-    layer: Layer, access: Access, findings: Findings, rng: np.random.Generator
-) -> tuple[Layer, Array]:
+def _refit_without_covariance(layer: Layer, check: Check) -> tuple[Layer, Array]:
     """The fit has its own error, from other answers, so its distance errs on the safe side.
 
     But it moves no W that is zero, and barely moves saturated heads or the gap between twins.
     """
-    fit, data = refined(layer, access, findings, rng)
+    access, rng = check.access, check.rng
+    fit, data = refined(layer, access, check.findings, rng)
     # On a sharp head every step may overshoot, so that the fit stays put. One more step shows that.
     further = stepped(fit, data, data.residual(fit))
     distances = [_distances(layer, near) for near in (fit, further)]

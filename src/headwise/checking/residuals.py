@@ -7,28 +7,20 @@ from headwise.checking.aiming import AIMED_QUERIES
 from headwise.checking.sampling import Sample, sampler
 from headwise.checking.short_tokens import errors_on_short_tokens, is_wide
 from headwise.checking.uncertainty import SAFETY, FollowUp, uncertainty
-from headwise.checking.verdict import LENGTHS, Verdict, verdict
+from headwise.checking.verdict import Check, Verdict
 from headwise.least_squares.covariance import Fitted
 from headwise.models.layer import Layer
 from headwise.models.response import soft_inputs
-from headwise.oracle.access import Access
 from headwise.probing.findings import LARGE, Findings
 
 PLAIN = 8  # queries at each length and scale
 SOFT = 5  # queries at each length for each head
 
 
-def check_by_residuals(
-    layer: Layer,
-    access: Access,
-    findings: Findings,
-    tol: float | None,
-    rng: np.random.Generator,
-    fit: Fitted | None = None,
-) -> Verdict:
+def check_by_residuals(layer: Layer, check: Check, fit: Fitted | None = None) -> Verdict:
     """`fit` is the least-squares fit that gave the layer, if there was one."""
-    domain, heads = access.domain, layer.rounded.heads
-    lengths, largest = [domain.length(n) for n in LENGTHS], domain.largest_scale
+    access, findings, rng, heads = check.access, check.findings, check.rng, layer.rounded.heads
+    domain, lengths, largest = check.domain, check.lengths, check.domain.largest_scale
     # The plain groups owe nothing to the model, so they also meet heads that it lacks.
     scales = (1, findings.scale, 8 * findings.scale)
     groups = [[domain.sample(PLAIN, n, scale, rng) for n in lengths] for scale in scales]
@@ -48,7 +40,7 @@ def check_by_residuals(
     labels = np.repeat(np.arange(len(groups)), [len(group[0]) for group in groups])
     follow_up = FollowUp(domain, lambda X: sample(X, ask(X, extreme=True)))
     fitted = fit.standard_errors(layer) if fit else None
-    return judge(layer, samples, labels, findings, tol, follow_up, rng, fitted)
+    return judge(layer, samples, labels, findings, check.tol, follow_up, rng, fitted)
 
 
 def judge(
@@ -72,10 +64,10 @@ def judge(
         return relative(missed, norm(np.concatenate([sample.answers[rows] for sample in samples])))
 
     error = float(np.max([*map(group_error, np.unique(labels)), min(EPSILON, findings.noise)]))
-    if follow_up and follow_up.domain.largest_scale < LARGE * findings.scale and is_wide(layer):
+    if follow_up and not findings.allows_large(follow_up.domain) and is_wide(layer):
         measured = errors_on_short_tokens(layer.rounded, *follow_up, rng)
         uncertainties = SAFETY * np.maximum(measured, min(EPSILON, findings.noise))
     else:
         uncertainties = uncertainty(layer, samples, findings, follow_up, rng, fitted)
     longest = max(sample.X.shape[1] for sample in samples)
-    return verdict(error, uncertainties, findings.noise, longest, tol)
+    return Verdict(error, uncertainties, findings.noise, longest, tol)

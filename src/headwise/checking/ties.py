@@ -8,9 +8,8 @@ import numpy as np
 
 from headwise.arrays import Array, dots, lengths, norm, relative, safe_lengths
 from headwise.checking.sampling import Sampler, finite_sample
-from headwise.checking.verdict import LENGTHS
+from headwise.checking.verdict import LENGTHS, Check
 from headwise.models.layer import Head, Layer
-from headwise.oracle.access import Access
 
 TIES = 16  # queries for each sharp head
 SHARP = 16  # below this spread of scores, the check's other sequences hold ties of their own
@@ -18,14 +17,12 @@ WIDTH = 3  # two scores that are closer than this share the attention
 DENSITY = 2  # of the gap between the two highest scores, at zero: 1.4 / s for 8 normal tokens
 
 
-def error_at_ties(
-    layer: Layer, sample: Sampler, access: Access, uncertainties: Array, rng: np.random.Generator
-) -> float:
+def error_at_ties(layer: Layer, sample: Sampler, check: Check, uncertainties: Array) -> float:
     """The ties' part of the relative RMS error on standard normal tokens, by importance sampling.
 
     The tokens are smaller if the domain requires it.
     """
-    domain, errors = access.domain, []
+    domain, rng, errors = check.domain, check.rng, []
     size = min(1.0, domain.largest_scale)
     for head, uncertainty in zip(layer.rounded.heads, uncertainties, strict=True):
         if size * np.hypot(size * head.W.norm, norm(head.bias)) <= SHARP:
@@ -34,7 +31,7 @@ def error_at_ties(
         spread = size * lengths(head.keys(X[:, -1]))
         width = np.maximum(WIDTH, uncertainty * spread)  # the true tie may be this far away
         tied = _tied(head, X, width * rng.uniform(-1, 1, TIES))
-        finite, found = finite_sample(access, sample, domain.project(tied))
+        finite, found = finite_sample(check.access, sample, domain.project(tied))
         if found:
             chance = np.minimum(DENSITY * width / spread, 1)[finite]
             missed = norm(np.sqrt(chance) * safe_lengths(found.residual))

@@ -1,10 +1,16 @@
-"""Whether a model may be called right, from its output error and its heads' uncertainties."""
+"""What a check works with, and its verdict on whether a model may be called right."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from headwise.arrays import Array
+from headwise.arrays import Array, norm, relative
+from headwise.models.layer import Layer
+from headwise.oracle.access import Access
+from headwise.oracle.domain import Domain
+from headwise.probing.findings import Findings
+from headwise.reasons import Reason
 
 LENGTHS = (3, 8)  # two tokens cannot tell (W, v) from (−W, −v)
 CHECK_LENGTH = 256  # the longest sequence to try, unless the user says otherwise
@@ -16,50 +22,81 @@ UNKNOWN_IF_COARSE = 0.3  # past this, not even a head's presence is shown
 
 @dataclass(frozen=True)
 class Verdict:
-    """What `Recovery` reports of a check. `objection` says why the model fails, if it does."""
+    """What `Recovery` reports of a check."""
 
     error: float
     uncertainty: Array
     noise: float
     length: int  # of the longest sequence that was checked
-    objection: str | None
-    final: bool = False  # whether the objection would hold against any other model too
+    tol: float | None
+    veto: str | None = None  # an objection that the figures above do not show
+    final: bool = False  # whether it would hold against any other model too
+    advice: tuple[Reason, ...] = ()
     input_limit: float | None = None  # on entries, past which the oracle clips or overflows
 
-    def with_error(self, error: float, tol: float | None) -> "Verdict":
-        """The verdict once another group of queries has given this error."""
-        worst = float(np.max([self.error, error]))
-        return verdict(worst, self.uncertainty, self.noise, self.length, tol)
+    @property
+    def limit(self) -> float:
+        """On the error."""
+        return float(min(self.noise ** (1 / 3), 0.1)) if self.tol is None else self.tol
+
+    @property
+    def objection(self) -> str | None:
+        """Why the model fails, if it does."""
+        if self.veto:
+            return self.veto
+        if not self.error <= self.limit:
+            return f"the model's outputs are off by {self.error:.1e}, and tol is {self.limit:.1e}"
+        # Coarse answers cannot confirm a head as closely, so from a noise of 1e-4 the limit rises.
+        if np.all(self.uncertainty <= np.clip(5 * np.sqrt(self.noise), UNKNOWN, UNKNOWN_IF_COARSE)):
+            return None
+        h = int(np.argmax(self.uncertainty))
+        return f"the answers do not confirm head {h}: its uncertainty is {self.uncertainty[h]:.1e}"
+
+    def with_error(self, error: float) -> Self:
+        """Once another group of queries has given this error."""
+        return replace(self, error=float(np.max([self.error, error])))
+
+    def refused(self, objection: str, final: bool = False) -> Self:
+        return replace(self, veto=objection, final=final)
 
 
-def unconfirmed(heads: int, error: float, noise: float, objection: str) -> Verdict:
-    return Verdict(error, np.full(heads, np.inf), noise, 0, objection)
+@dataclass(frozen=True)
+class Check:
+    access: Access  # its domain's `max_length` is the longest sequence to try
+    findings: Findings
+    tol: float | None
+    rng: np.random.Generator
+
+    @property
+    def domain(self) -> Domain:
+        return self.access.domain
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of the short sequences."""
+        return [self.domain.length(n) for n in LENGTHS]
+
+    def on(self, access: Access) -> Self:
+        return replace(self, access=access)
+
+    def within(self, domain: Domain) -> Self:
+        """On the tokens of another domain."""
+        return self.on(self.access.within(replace(domain, max_length=self.domain.max_length)))
+
+    def verdict(self, error: float, uncertainty: Array) -> Verdict:
+        """On short sequences."""
+        return Verdict(error, uncertainty, self.findings.noise, self.lengths[-1], self.tol)
+
+    def unconfirmed(self, heads: int, objection: str, error: float = np.inf) -> Verdict:
+        return Verdict(error, np.full(heads, np.inf), self.findings.noise, 0, self.tol, objection)
+
+    def mismatch(self, layer: Layer, objection: str) -> Verdict:
+        """For a model of another kind than the oracle, with its error on ordinary tokens."""
+        answers = self.access.ask(X := self.domain.sample(16, LENGTHS[0], 1, self.rng))
+        error = relative(norm(answers - layer.rounded(X)), norm(answers))
+        return self.unconfirmed(len(layer.heads), objection, error)
 
 
 def widened(uncertainties: Array, misfit: float, slack: float = NOISE_SLACK) -> Array:
     """Widen a fit's standard errors, if fresh answers miss it by more than their noise."""
     return uncertainties * max(1, misfit / slack)
-
-
-def error_limit(noise: float, tol: float | None) -> float:
-    return float(min(noise ** (1 / 3), 0.1)) if tol is None else tol
-
-
-def uncertainty_limit(noise: float) -> float:
-    """Coarse answers cannot confirm a head as closely, so from a noise of 1e-4 the limit rises."""
-    return float(np.clip(5 * np.sqrt(noise), UNKNOWN, UNKNOWN_IF_COARSE))
-
-
-def verdict(
-    error: float, uncertainties: Array, noise: float, length: int, tol: float | None
-) -> Verdict:
-    limit = error_limit(noise, tol)
-    objection = None
-    if not error <= limit:
-        objection = f"the model's outputs are off by {error:.1e}, and tol is {limit:.1e}"
-    elif not np.all(uncertainties <= uncertainty_limit(noise)):
-        h = int(np.argmax(uncertainties))
-        objection = (
-            f"the answers do not confirm head {h}: its uncertainty is {uncertainties[h]:.1e}"
-        )
-    return Verdict(error, uncertainties, noise, length, objection)

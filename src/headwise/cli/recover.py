@@ -25,7 +25,8 @@ from headwise.cli.targets import (
     open_target,
 )
 from headwise.models.transformer import Transformer
-from headwise.recovery.run import started
+from headwise.recovery.call import started
+from headwise.recovery.options import Options
 from headwise.recovery.tasks import TASKS
 
 
@@ -82,29 +83,14 @@ def recover(
         network = transformer or isinstance(oracle, Transformer)
         chosen = {"block": block, "labels": labels, "transformer": network}
         task = next((name for name, asked in chosen.items() if asked), "attention")
-        with (
-            executor_for(workers, scheduler) as executor,
-            started(
-                task,
-                oracle,
-                dim,
-                heads=heads,
-                max_heads=max_heads,
-                rank=rank,
-                max_norm=max_norm,
-                max_length=max_length,
-                check_length=check_length,
-                tol=tol,
-                max_queries=max_queries,
-                batch_size=batch_size,
-                rng=seed,
-                checkpoint=checkpoint,
-                executor=executor,
-                readout_seed=(seed or 0) if scalar else None,
-            ) as run,
-        ):
-            result = TASKS[task](run)
+        options = Options(heads=heads, max_heads=max_heads, rank=rank, tol=tol, rng=seed)
+        options |= Options(max_norm=max_norm, max_length=max_length, check_length=check_length)
+        options |= Options(max_queries=max_queries, batch_size=batch_size, checkpoint=checkpoint)
+        with executor_for(workers, scheduler) as executor:
+            options["executor"], readout_seed = executor, (seed or 0) if scalar else None
+            with started(task, oracle, dim, options, readout_seed=readout_seed) as call:
+                result = TASKS[task](call)
         report.recovery(result)
         if output is not None:
-            readout = None if run.gateway.readout is None else run.gateway.readout.tolist()
+            readout = None if call.gateway.readout is None else call.gateway.readout.tolist()
             report.save(result, output, readout=readout, **choice.notes(target))

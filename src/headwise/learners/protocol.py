@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,11 +12,18 @@ from headwise.arrays import Array
 from headwise.least_squares.covariance import Fitted
 from headwise.models.attention import Attention, wrap
 from headwise.models.base import Model
+from headwise.models.layer import Layer
 from headwise.oracle.access import Access
 from headwise.probing.findings import Findings
-from headwise.probing.structure import Structure
 
 Kept = TypeVar("Kept")
+
+
+class Obstacle(NamedTuple):
+    """A part round the attention that no view undoes, and Separation's way past it."""
+
+    name: str
+    learn: Callable[["Problem"], Layer]
 
 
 @dataclass(eq=False, repr=False)
@@ -37,7 +44,7 @@ class Problem:
     findings: Findings
     claims: Claims
     rng: np.random.Generator
-    structure: Structure = field(default_factory=Structure)
+    obstacle: Obstacle | None = None
     longest: int = 256  # the length of sequence up to which the model will be checked
     accuracy: float = 0.0  # a relative error so small that less is not worth more queries
     attempt: int = 0
@@ -94,8 +101,12 @@ class Problem:
         return self.claims.rank
 
     def outline(self) -> "Outline":
-        obstacle = self.structure.obstacle or ("rotary positions" if self.findings.rotary else None)
-        return Outline(self.dim, self.outputs, self.access.domain.norm, self.heads, obstacle)
+        obstacle = (
+            self.obstacle.name if self.obstacle else "rotary positions" * self.findings.rotary
+        )
+        return Outline(
+            self.dim, self.outputs, self.access.domain.norm, self.heads, obstacle or None
+        )
 
     def __repr__(self) -> str:
         return f"Problem(dim={self.dim}, outputs={self.outputs}, noise={self.noise:.1e})"

@@ -13,7 +13,7 @@ from headwise.least_squares.samples import Samples
 from headwise.models.layer import Layer, Matrix
 from headwise.models.response import last_with_one, linear_features, score_derivatives
 from headwise.oracle.access import Access
-from headwise.probing.findings import COARSEST, Findings
+from headwise.probing.findings import Findings
 
 MAX_FEATURES = 700  # (H + 1)·d: each iteration multiplies this by the queries and the outputs
 MAX_WORK = 6e8  # that product
@@ -39,7 +39,7 @@ def refined(
     """
     # A large bias keeps the probe's scale small, but W shows best on tokens of ordinary size.
     samples, d = Samples(access, findings, rng, up_to=1), layer.dim
-    coarse = findings.precision > COARSEST
+    coarse = findings.coarse
     count, rounds = (QUERIES, ROUNDS) if coarse else (d * (d + 5 * len(layer.heads)), 1)
     data = samples.reweighted(layer, samples.at_least(count))
     best = descended(_Guess.with_best_values(layer, data), rounds, STALL)

@@ -13,12 +13,13 @@ from headwise.learners.interpolation import Interpolation
 from headwise.learners.interpolation.solving import solve
 from headwise.models.attention import wrap
 from headwise.models.canonical import canonical
+from headwise.oracle.ledger import Ledger
 from headwise.paper.plan import Plan, fingerprint
 from headwise.precision import balls, objects
 from headwise.probing.digits import right_digits
 from headwise.probing.findings import Findings, noise_at
 from headwise.recovery.driver import as_claimed
-from headwise.recovery.result import Recovery
+from headwise.recovery.result import Recovery, result_of
 
 ADVICE = (
     "The layer may have more heads or a higher rank than planned, or fewer heads (plan with "
@@ -71,23 +72,12 @@ def _solved(plan: Plan, written: list[Decimal], tol: float | None) -> Recovery:
     labels = np.arange(len(short)) // len(batches[0])
     verdict = judge(layer, samples, labels, findings, tol, None, np.random.default_rng(0))
     checks = sum(map(len, plan.roles["check"]))
-    result = Recovery(
-        model=wrap(layer),
-        queries=plan.count,
-        tokens=plan.tokens,
-        largest_norm=plan.largest_norm,
-        queries_by_stage={
-            "probe": len(plan.extras) - checks,
-            "learn": len(schedule),
-            "check": checks,
-        },
-        verified=verdict.objection is None,
-        error=verdict.error,
-        noise=noise,
-        uncertainty=verdict.uncertainty,
-        method=Interpolation(digits, schedule.direct),
-        checked_length=verdict.length,
-    )
+    ledger = Ledger()
+    ledger.by_stage = {"probe": len(plan.extras) - checks, "learn": len(schedule), "check": checks}
+    ledger.add(0, plan.tokens, plan.largest_norm)
+    result = result_of(wrap(layer), verdict, ledger, Interpolation(digits, schedule.direct))
     if verdict.objection:
-        raise RecoveryError(f"The model does not pass: {verdict.objection}. {ADVICE}", result)
+        raise RecoveryError(
+            f"The model does not pass: {verdict.objection}. {ADVICE}", partial=result
+        )
     return as_claimed(result, Claims(heads, schedule.heads, schedule.rank))

@@ -5,14 +5,16 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arrays import EPSILON, floats, norm, relative, rms
+from headwise.errors import RecoveryError
 from headwise.oracle.access import Access
 from headwise.precision import FLOAT_DIGITS, MAX_DIGITS, digits_held
 from headwise.probing import diagnose, measure
-from headwise.probing.causes import Subject
 from headwise.probing.clipping import clipping_limit
 from headwise.probing.diagnose import BEYOND_NOISE
 from headwise.probing.digits import digit_queries, right_digits
 from headwise.probing.findings import LARGE, Findings, noise_at
+from headwise.probing.subject import Subject
+from headwise.reasons import Cause
 
 DWARFED = 100  # answers that vary by fewer rounding steps than this say nothing about the oracle
 
@@ -73,7 +75,7 @@ def probe(
     background = max(floor * LARGE, norm(offset))
     large_scale, precision = measure.large_scale(access, LARGE * scale, background, rng)
     if not size and 0 < precision < np.inf:
-        raise diagnose.too_coarse(large_scale)
+        raise RecoveryError(Cause.CONSTANT(size=large_scale))
     if floor or precision == np.inf:
         precision = min(precision, relative(floor, size))
     if reordered > 4 * max(floor, offset_noise):  # the softmax is less precise than the rest

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from headwise.arrays import EPSILON, Array, norm, relative
+from headwise.oracle.domain import Domain
 from headwise.precision import FLOAT_DIGITS
 
 LARGE = 1024  # tokens this many times larger than the layer's scale leave absolute noise behind
@@ -27,6 +28,14 @@ class Findings:
     def of_scalar(cls, scale: float, noise: float, digits: int) -> "Findings":
         """For an oracle with one output, of which only the scale and the noise are known."""
         return cls(scale, noise, max(noise, EPSILON), 0.0, np.zeros(1), digits, scale)
+
+    @property
+    def coarse(self) -> bool:
+        """Whether single answers are too noisy for large tokens, and must be averaged."""
+        return self.precision > COARSEST
+
+    def allows_large(self, domain: Domain) -> bool:
+        return domain.largest_scale >= LARGE * self.scale
 
     @property
     def ordinary_noise(self) -> float:

@@ -9,13 +9,14 @@ import numpy as np
 
 from headwise.arrays import Array, lengths, rms, unit
 from headwise.probing.subject import Subject
+from headwise.reasons import Cause, Reason
 
 ROWS, COPIES = 8, 127
 TURN = 0.05  # between nearby rays, in radians
 CLEAR = 20  # the factor by which a jump must exceed a bend
 
 
-def on_keys(subject: Subject) -> str | None:
+def on_keys(subject: Subject) -> Reason | None:
     """A normalised key's score depends on its direction alone, so each ray gives a straight line.
 
     Plain attention's answers are straight only if its scores are flat or huge, and then the lines
@@ -27,24 +28,14 @@ def on_keys(subject: Subject) -> str | None:
     # Only the lines are compared, as a rough eps puts the points at the wrong places along them.
     bend = _distance(middle - near, far - near)
     jump = _distance(near_turned - near, far - near, far_turned - near_turned)
-    if jump > max(CLEAR * bend, subject.limit):
-        return (
-            "A token's share of the attention depends on its direction, but not on its length. A "
-            "norm on queries and keys (QK-norm), as in Qwen3 and Gemma 3, is the likely cause."
-        )
-    return None
+    return Cause.NORMED_KEYS() if jump > max(CLEAR * bend, subject.limit) else None
 
 
-def on_output(subject: Subject) -> str | None:
+def on_output(subject: Subject) -> Reason | None:
     """Many copies take nearly all the attention, and then the output should grow with them."""
     along = _ray(subject, COPIES)
     across, onward = rms(along(1.5, 0) - along(-1.5, 0)) / 2, rms(along(3, 0) - along(1.5, 0))
-    if across > max(4 * onward, subject.limit):
-        return (
-            "What the attention adds follows its values' direction, but not their size. A norm on "
-            "the attention's output, as in Gemma 2, is the likely cause."
-        )
-    return None
+    return Cause.NORMED_OUTPUT() if across > max(4 * onward, subject.limit) else None
 
 
 def _distance(rows: Array, *directions: Array) -> float:

@@ -6,6 +6,7 @@ from headwise.arrays import Array, lengths, rms
 from headwise.probing import contrasts
 from headwise.probing.findings import LARGE
 from headwise.probing.subject import APART, SMALL, Subject
+from headwise.reasons import Cause, Reason
 
 FEW = 3  # tokens tried at each position. In a scalar answer, one may miss a head's values.
 
@@ -22,25 +23,17 @@ def looks_rotary(subject: Subject, length: int) -> bool:
     return order > subject.limit >= contrasts.copying(access, X) and _rotates(subject, X, order)
 
 
-def additive(subject: Subject, X: Array, copies: float) -> str | None:
-    if contrasts.copying(subject.access, 0 * X[:1]) <= max(subject.limit, copies / APART**2):
-        return None
-    return "Even zero tokens differ by position. Additive position encodings are the likely cause."
+def additive(subject: Subject, X: Array, copies: float) -> Reason | None:
+    moved = contrasts.copying(subject.access, 0 * X[:1])
+    return Cause.ADDED_POSITIONS() if moved > max(subject.limit, copies / APART**2) else None
 
 
-def relative(subject: Subject, X: Array, order: float) -> str | None:
+def relative(subject: Subject, X: Array, order: float) -> Reason | None:
     """Why shuffling X moves the answers by `order`, though copies of one token do not."""
     if contrasts.swapping_last(subject.access, X[:3]) <= min(APART * subject.noise, order / APART):
-        return (
-            "The last token has no special role. The oracle probably returns another position's "
-            "output than the last."
-        )
+        return Cause.OTHER_POSITION()
     if _rotates(subject, X, order):
-        return (
-            "Order matters only through the tokens' scores, and every distance counts. Rotary or "
-            "other relative positions are the likely cause. Rotary ones are recovered from vector "
-            'outputs and four tokens or more. Otherwise from_pretrained takes positions="zero".'
-        )
+        return Cause.RELATIVE_POSITIONS()
     return _mask(subject, X, order) or _bias(subject, X, order)
 
 
@@ -53,19 +46,16 @@ def _rotates(subject: Subject, X: Array, order: float) -> bool:
     return _on_huge_tokens(subject, X, order) is True
 
 
-def _bias(subject: Subject, X: Array, order: float) -> str | None:
+def _bias(subject: Subject, X: Array, order: float) -> Reason | None:
     """Detect an added position bias: it outweighs small scores, and large ones outweigh it."""
     if _on_huge_tokens(subject, X, order) is not False:
         return None
     if contrasts.shuffling(subject.access, SMALL * X) <= SMALL * order / APART:
         return None
-    return (
-        "Order matters on small tokens and not on large ones. A position bias that is added "
-        "to the scores, as in ALiBi or T5, is the likely cause."
-    )
+    return Cause.POSITION_BIAS()
 
 
-def _mask(subject: Subject, X: Array, order: float) -> str | None:
+def _mask(subject: Subject, X: Array, order: float) -> Reason | None:
     """Detect a mask: unlike a steep position bias, it hides even a large token."""
     access = subject.access
     if not access.domain.contains(X[:1] / SMALL):
@@ -73,12 +63,7 @@ def _mask(subject: Subject, X: Array, order: float) -> str | None:
     large = access.domain.shrink(subject.far * X[-FEW:, :1])
     effects = lengths(contrasts.by_position(access, X[:FEW], large))
     hidden = np.flatnonzero(effects <= min(APART * subject.noise, order / APART))
-    if not len(hidden):
-        return None
-    return (
-        f"Token {hidden[0] + 1} of {X.shape[1]} has no effect, even when it is large. A mask or a "
-        "sliding window is the likely cause."
-    )
+    return Cause.MASK(place=hidden[0] + 1, length=X.shape[1]) if len(hidden) else None
 
 
 def _on_huge_tokens(subject: Subject, X: Array, order: float) -> bool | None:

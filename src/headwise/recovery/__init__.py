@@ -1,40 +1,16 @@
 """The entry points."""
 
-import os
-from concurrent.futures import Executor
+from typing import Unpack, cast
 
-from headwise.arguments import Seed
-from headwise.checking.verdict import CHECK_LENGTH
-from headwise.learners.protocol import Learner
 from headwise.models.attention import Attention, unwrap
 from headwise.oracle.calls import Oracle
-from headwise.oracle.ledger import Observer
-from headwise.progress import Reporter
-from headwise.recovery import tasks
+from headwise.recovery.call import started
+from headwise.recovery.options import CheckOptions, Options
 from headwise.recovery.result import Recovery
-from headwise.recovery.run import started
+from headwise.recovery.tasks import TASKS, verify_attention
 
 
-def recover(
-    oracle: Oracle,
-    dim: int | None = None,
-    *,
-    heads: int | None = None,
-    max_heads: int | None = None,
-    rank: int | None = None,
-    max_norm: float | None = None,
-    max_length: int | None = None,
-    check_length: int = CHECK_LENGTH,
-    tol: float | None = None,
-    method: Learner | None = None,
-    max_queries: int | None = None,
-    batch_size: int | None = None,
-    rng: Seed = None,
-    progress: bool | Reporter | None = None,
-    observer: Observer | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    executor: Executor | None = None,
-) -> Recovery:
+def recover(oracle: Oracle, dim: int | None = None, **options: Unpack[Options]) -> Recovery:
     """Recover an attention layer from its answers, and check the result on fresh queries.
 
     Args:
@@ -45,8 +21,8 @@ def recover(
             None is needed. A layer that contradicts one is refused.
         max_norm: a limit on each token's norm.
         max_length: the longest sequence to send, at least 3.
-        check_length: the longest sequence that the check tries, within `max_length`. An oracle
-            that raises on long sequences lowers the result's `checked_length`.
+        check_length: the longest sequence that the check tries, within `max_length`: 256 if
+            unset. An oracle that raises on long sequences lowers the result's `checked_length`.
         tol: the largest `.error` to accept. None: the cube root of the noise, at most 0.1.
         method: a built-in method, or any object whose `learn(problem)` takes a `Problem` and
             returns an `Attention`. None tries the built-in ones that suit the oracle, in turn.
@@ -67,29 +43,11 @@ def recover(
     >>> recover(lambda X: hidden(X), dim=4, rng=1).model
     Attention(dim=4, heads=3)
     """
-    with started("attention", **locals()) as run:
-        return tasks.find_attention(run)
+    return _run("attention", oracle, dim, options)
 
 
 def recover_from_block(
-    oracle: Oracle,
-    dim: int | None = None,
-    *,
-    heads: int | None = None,
-    max_heads: int | None = None,
-    rank: int | None = None,
-    max_norm: float | None = None,
-    max_length: int | None = None,
-    check_length: int = CHECK_LENGTH,
-    tol: float | None = None,
-    method: Learner | None = None,
-    max_queries: int | None = None,
-    batch_size: int | None = None,
-    rng: Seed = None,
-    progress: bool | Reporter | None = None,
-    observer: Observer | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    executor: Executor | None = None,
+    oracle: Oracle, dim: int | None = None, **options: Unpack[Options]
 ) -> Recovery:
     """Recover the attention half, x + attention(norm(x)), of one whole pre-norm block.
 
@@ -97,88 +55,41 @@ def recover_from_block(
     say so. The oracle must give its whole output, and take very large tokens. The keywords are
     `recover`'s. docs/deployed.md has the conditions.
     """
-    with started("block", **locals()) as run:
-        return tasks.find_block(run)
+    return _run("block", oracle, dim, options)
 
 
 def recover_transformer(
-    oracle: Oracle,
-    dim: int | None = None,
-    *,
-    heads: int | None = None,
-    max_heads: int | None = None,
-    rank: int | None = None,
-    max_norm: float | None = None,
-    max_length: int | None = None,
-    check_length: int = CHECK_LENGTH,
-    tol: float | None = None,
-    method: Learner | None = None,
-    max_queries: int | None = None,
-    batch_size: int | None = None,
-    rng: Seed = None,
-    progress: bool | Reporter | None = None,
-    observer: Observer | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    executor: Executor | None = None,
+    oracle: Oracle, dim: int | None = None, **options: Unpack[Options]
 ) -> Recovery:
     """Recover attention followed by a bias-free ReLU network, as a `Transformer`.
 
     The keywords are `recover`'s, and `method` learns the heads, from T(X) − T(−X). The hidden
     units are then found in a stage of their own, "units". docs/transformer.md has the conditions.
     """
-    with started("transformer", **locals()) as run:
-        return tasks.find_transformer(run)
+    return _run("transformer", oracle, dim, options)
 
 
 def recover_from_labels(
-    oracle: Oracle,
-    dim: int | None = None,
-    *,
-    heads: int | None = None,
-    max_heads: int | None = None,
-    rank: int | None = None,
-    max_norm: float | None = None,
-    max_length: int | None = None,
-    check_length: int = CHECK_LENGTH,
-    tol: float | None = None,
-    method: Learner | None = None,
-    max_queries: int | None = None,
-    batch_size: int | None = None,
-    rng: Seed = None,
-    progress: bool | Reporter | None = None,
-    observer: Observer | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    executor: Executor | None = None,
+    oracle: Oracle, dim: int | None = None, **options: Unpack[Options]
 ) -> Recovery:
     """Recover a small scalar layer from an oracle that says only whether `output > 0`.
 
     Labels hide the values' scale, so the model has |Σv| = 1. The keywords are `recover`'s, and
     `method` can only be `Fit()`. docs/labels.md has the conditions.
     """
-    with started("labels", **locals()) as run:
-        return tasks.find_from_labels(run)
+    return _run("labels", oracle, dim, options)
 
 
-def verify(
-    model: Attention,
-    oracle: Oracle,
-    *,
-    max_norm: float | None = None,
-    max_length: int | None = None,
-    check_length: int = CHECK_LENGTH,
-    tol: float | None = None,
-    max_queries: int | None = None,
-    batch_size: int | None = None,
-    rng: Seed = None,
-    progress: bool | Reporter | None = None,
-    observer: Observer | None = None,
-) -> Recovery:
+def verify(model: Attention, oracle: Oracle, **options: Unpack[CheckOptions]) -> Recovery:
     """Run `recover`'s probe and check on a model from anywhere. The keywords are `recover`'s.
 
     Returns a `Recovery` with the same promises. A model that fails raises `RecoveryError`,
     whose `.partial` holds the measured error.
     """
-    options = dict(locals())
-    dim = unwrap(options.pop("model")).dim
-    with started("verify", dim=dim, **options) as run:
-        return tasks.verify_attention(run, model)
+    with started("verify", oracle, unwrap(model).dim, cast(Options, options)) as call:
+        return verify_attention(call, model)
+
+
+def _run(task: str, oracle: Oracle, dim: int | None, options: Options) -> Recovery:
+    with started(task, oracle, dim, options) as call:
+        return TASKS[task](call)

@@ -1,85 +1,77 @@
-"""The one loop that learns, checks and retries. It names no method and no kind of model."""
+"""The one loop that learns, checks and retries. It names no method, part or kind of model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from statistics import mode
 
 import numpy as np
 
 from headwise.arguments import Claims
-from headwise.checking.verdict import Verdict, unconfirmed
+from headwise.checking.verdict import Verdict
 from headwise.errors import BudgetExceeded, LateSetback, RecoveryError, Setback
 from headwise.learners.protocol import Learner, Problem, priority, ruled_out
 from headwise.models.base import Model, attention_of
-from headwise.oracle.ledger import Ledger
-from headwise.probing import diagnose
-from headwise.probing.blocks import inside_block
-from headwise.recovery.failures import Failures, best_rejected, no_model
+from headwise.parts.part import Part
+from headwise.reasons import Cause, Reason
 from headwise.recovery.methods import name_of
-from headwise.recovery.result import Recovery, ranks
-
-Check = Callable[[Model, Problem], Verdict]
-Finish = Callable[[Model], Model]
+from headwise.recovery.result import Recovery, ranks, result_of
 
 BUILT_IN = "headwise.learners."
 WHOLE_RUNS = 3  # attempts of one method that may end in a rejected model or a `LateSetback`
 
 
-def learn_and_check(
-    methods: Sequence[Learner],
-    problem: Problem,
-    kind: type[Model],
-    check: Check,
-    diagnosing: bool = False,
-    finish: Finish = lambda model: model,
-) -> Recovery:
-    """Try each method in turn, until one returns a model of this kind that passes the check.
+@dataclass(frozen=True)
+class Goal:
+    kind: type[Model]  # that a learner must return
+    check: Callable[[Model, Problem], Verdict]
+    finish: Callable[[Model], Model] = lambda model: model  # makes it a model of the whole oracle
+    part: Part | None = None  # looks for the cause of a failure, with further queries
 
-    With `diagnosing`, further queries look for a variant of attention that explains a failure.
-    `finish` makes a learner's model into one of the whole oracle.
-    """
-    failures: list[Failures] = []
-    ledger, cause = problem.access.ledger, None
-    outline = problem.outline()
+
+@dataclass
+class _Failures:
+    """The failed attempts of one method."""
+
+    method: str
+    rejected: list[tuple[Recovery, str]] = field(default_factory=list)  # with the objection
+    setbacks: list[str] = field(default_factory=list)
+    advice: str = ""
+    tried: bool = False  # it asked queries or gave a model, and did not merely decline
+
+    def reason(self, advising: bool) -> Reason:
+        best = min(self.rejected, key=lambda pair: pair[0].error, default=None)
+        why, advice = best[1] if best else mode(self.setbacks), f" {self.advice}".rstrip()
+        return Cause.METHOD_FAILED(method=self.method, why=why, advice=advice * advising)
+
+
+def learn_and_check(methods: Sequence[Learner], problem: Problem, goal: Goal) -> Recovery:
+    """Try each method in turn, until one returns a model that passes the check."""
+    failures, outline, cause = list[_Failures](), problem.outline(), None
     try:
         ordered = _in_order(methods, problem)
         for done, method in enumerate(ordered):
             # Looking for a cause now is worth its queries only if that may spare a method its run.
             any_left = len(methods) > 1 and not all(ruled_out(x, outline) for x in ordered[done:])
-            if diagnosing and any_left and (cause := _fatal_cause(problem, done)):
+            if goal.part and any_left and (cause := goal.part.foresee(problem, done)):
                 break
-            failures.append(failed := Failures(name_of(method)))
-            if reason := ruled_out(method, outline):
-                failed.setbacks.append(reason)
-            elif result := _attempts(
-                method, replace(problem, method=method), kind, finish, check, failed
-            ):
+            failures.append(failed := _Failures(name_of(method)))
+            if why := ruled_out(method, outline):
+                failed.setbacks.append(why)
+            elif result := _attempts(method, replace(problem, method=method), goal, failed):
                 return as_claimed(result, problem.claims)
-        explicable = diagnosing or problem.structure.spike
-        if explicable and not cause and any(failed.tried for failed in failures):
-            cause = _cause(problem)
-        raise no_model(failures, ledger.queries, cause)
+        if goal.part and not cause and any(failed.tried for failed in failures):
+            cause = goal.part.explain(problem)
+        advising = not cause or cause.cause is Cause.NO_SIGN  # guesses mislead beside a known cause
+        raise RecoveryError(
+            Cause.NO_MODEL(queries=problem.access.ledger.queries),
+            *(failed.reason(advising) for failed in failures),
+            *[Cause.PARTIAL()] * any(failed.rejected for failed in failures),
+            *filter(None, [cause]),
+        )
     except RecoveryError as error:
-        error.partial = error.partial or best_rejected(failures)
+        rejected = (result for failed in failures for result, _ in failed.rejected)
+        error.partial = error.partial or min(rejected, key=lambda x: x.error, default=None)
         raise
-
-
-def _cause(problem: Problem) -> str:
-    """Why every method has failed."""
-    if (before := problem.structure.norm) and (spike := problem.structure.spike):
-        view = inside_block(problem.access, before, spike)
-        return diagnose.inside_block(view, problem.findings, problem.rng)
-    seen = problem.access, problem.findings, problem.rng
-    normed = problem.structure.norm and diagnose.behind_norm(*seen)
-    return normed or diagnose.after_learning(*seen)
-
-
-def _fatal_cause(problem: Problem, failed: int) -> str | None:
-    """A cause that would defeat the next method and all the rest, after so many have failed."""
-    if failed > 1:
-        return None
-    look = diagnose.before_another_method if failed else diagnose.before_learning
-    # With a generator of its own, so that the next method asks what it would have anyway.
-    return look(problem.access, problem.findings, problem.rng.spawn(1)[0])
 
 
 def _in_order(methods: Sequence[Learner], problem: Problem) -> Sequence[Learner]:
@@ -89,43 +81,34 @@ def _in_order(methods: Sequence[Learner], problem: Problem) -> Sequence[Learner]
     return [method for _, method in sorted(ranked, key=lambda pair: -pair[0])]
 
 
-def _attempts(
-    method: Learner,
-    problem: Problem,
-    kind: type[Model],
-    finish: Finish,
-    check: Check,
-    failed: Failures,
-) -> Recovery | None:
+def _attempts(method: Learner, problem: Problem, goal: Goal, failed: _Failures) -> Recovery | None:
     """The method's first result that passes. Its other attempts are noted in `failed`."""
-    ledger = problem.access.ledger
+    ledger, late = problem.access.ledger, 0
     before = ledger.queries
     while True:
         try:
             ledger.stage = "learn"
-            model = _valid(method.learn(problem), problem, kind, failed.method)
-            model = finish(model)._canonical()
+            model = goal.finish(_valid(method.learn(problem), problem, goal.kind, failed.method))
             ledger.stage = "check"
-            result, verdict = _checked(model, problem, check)
+            result, verdict = _checked(model._canonical(), problem, goal)
         except Setback as setback:
             failed.setbacks.append(str(setback))
-            failed.whole_runs += isinstance(setback, LateSetback)
+            late += isinstance(setback, LateSetback)
         except np.linalg.LinAlgError as error:  # answers that are no attention can be singular
             if ledger.stage == "learn" and not type(method).__module__.startswith(BUILT_IN):
                 raise  # a user's own fault, which they need to see
             failed.setbacks.append(f"its linear algebra failed on these answers ({error})")
-            failed.whole_runs += 1
+            late += 1
         else:
             if not verdict.objection:
                 return result
             if verdict.final:
                 raise rejection(result, verdict)
             failed.rejected.append((result, verdict.objection))
-            failed.whole_runs += 1
         failed.advice = problem.advice
         failed.tried = bool(failed.rejected) or ledger.queries > before
         problem.attempt += 1
-        if problem.attempt >= problem.attempts or failed.whole_runs == WHOLE_RUNS:
+        if problem.attempt >= problem.attempts or late + len(failed.rejected) == WHOLE_RUNS:
             return None
 
 
@@ -144,36 +127,20 @@ def _valid(returned: object, problem: Problem, kind: type[Model], name: str) -> 
     return returned
 
 
-def _checked(model: Model, problem: Problem, check: Check) -> tuple[Recovery, Verdict]:
+def _checked(model: Model, problem: Problem, goal: Goal) -> tuple[Recovery, Verdict]:
     ledger = problem.access.ledger
     try:
-        verdict = check(model, problem)
+        verdict = goal.check(model, problem)
     except BudgetExceeded as error:  # the queries that learnt the model should not be lost
-        unchecked = unconfirmed(model.heads, np.inf, problem.noise, str(error))
+        unchecked = Verdict(np.inf, np.full(model.heads, np.inf), problem.noise, 0, None)
         error.partial = result_of(model, unchecked, ledger, problem.method)
         raise
     return result_of(model, verdict, ledger, problem.method), verdict
 
 
 def rejection(result: Recovery, verdict: Verdict) -> RecoveryError:
-    return RecoveryError(f"The model does not pass: {verdict.objection}.", result)
-
-
-def result_of(model: Model, verdict: Verdict, ledger: Ledger, method: object) -> Recovery:
-    return Recovery(
-        model=model,
-        queries=ledger.queries,
-        tokens=ledger.tokens,
-        largest_norm=ledger.largest_norm,
-        queries_by_stage=dict(ledger.by_stage),
-        verified=verdict.objection is None,
-        error=verdict.error,
-        noise=verdict.noise,
-        uncertainty=verdict.uncertainty,
-        method=method,
-        checked_length=verdict.length,
-        input_limit=verdict.input_limit,
-    )
+    reason = Cause.REJECTED(objection=verdict.objection)
+    return RecoveryError(reason, *verdict.advice, partial=result)
 
 
 def as_claimed(result: Recovery, claims: Claims) -> Recovery:

@@ -8,6 +8,7 @@ from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
 from headwise.learners.protocol import Learner, Outline, ruled_out
 from headwise.learners.separation import Separation
+from headwise.reasons import Cause
 
 DEFAULTS: tuple[Learner, ...] = (Interpolation(), Separation(), Isolation(), Fit())
 FROM_LABELS = Fit()
@@ -30,8 +31,9 @@ def suitable(methods: Sequence[Learner], outline: Outline) -> list[Learner]:
     """The methods that do not rule the problem out. If there are none, raise with their reasons."""
     if found := [method for method in methods if not ruled_out(method, outline)]:
         return found
-    reasons = (f"{name_of(method)}: {ruled_out(method, outline)}." for method in methods)
-    raise Unsuitable("\n".join(["No method can take this problem.", *reasons]))
+    whys = {name_of(method): ruled_out(method, outline) for method in methods}
+    reasons = (Cause.METHOD_FAILED(method=name, why=why, advice="") for name, why in whys.items())
+    raise Unsuitable(Cause.NO_METHOD(), *reasons)
 
 
 def name_of(method: object) -> str:

@@ -7,10 +7,11 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from headwise.arrays import Array, norm
-from headwise.checking.verdict import LENGTHS
+from headwise.checking.verdict import LENGTHS, Verdict
 from headwise.extras import require
 from headwise.models.base import Model, attention_of
 from headwise.models.files import Stored
+from headwise.oracle.ledger import Ledger
 from headwise.tables import Rows, html_table, text_table
 
 if TYPE_CHECKING:
@@ -93,6 +94,23 @@ class Recovery:
             [h, rank, head.W.norm, norm(head.bias), head.v.norm, self.uncertainty[h]]
             for h, (head, rank) in enumerate(zip(heads, ranks(self), strict=True))
         ]
+
+
+def result_of(model: Model, verdict: Verdict, ledger: Ledger, method: object) -> Recovery:
+    return Recovery(
+        model=model,
+        queries=ledger.queries,
+        tokens=ledger.tokens,
+        largest_norm=ledger.largest_norm,
+        queries_by_stage=dict(ledger.by_stage),
+        verified=verdict.objection is None,
+        error=verdict.error,
+        noise=verdict.noise,
+        uncertainty=verdict.uncertainty,
+        method=method,
+        checked_length=verdict.length,
+        input_limit=verdict.input_limit,
+    )
 
 
 def ranks(result: Recovery) -> list[int]:

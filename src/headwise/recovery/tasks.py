@@ -8,10 +8,8 @@ from functools import partial
 import numpy as np
 
 from headwise.arrays import Array
-from headwise.checking import check_attention
 from headwise.checking.labels import check_labels
 from headwise.checking.network import check_network
-from headwise.checking.norms import check_with_norm
 from headwise.checking.verdict import LENGTHS, Verdict
 from headwise.errors import CheckpointError, OracleError, RecoveryError, Setback
 from headwise.learners.labels import FitFromLabels
@@ -23,104 +21,94 @@ from headwise.models.base import Model
 from headwise.models.transformer import Transformer, unwrap_network
 from headwise.oracle.access import Access
 from headwise.oracle.views import odd_part
+from headwise.parts import survey
+from headwise.parts.block import Block
+from headwise.parts.part import Part, Survey
 from headwise.precision import FLOAT_DIGITS
 from headwise.probing import probe
 from headwise.probing.findings import Findings
 from headwise.probing.labels import probe_labels
-from headwise.probing.survey import Survey, survey, survey_block
 from headwise.probing.transformer import require_homogeneous
-from headwise.recovery.driver import learn_and_check, rejection, result_of
-from headwise.recovery.result import Recovery
-from headwise.recovery.run import Run
+from headwise.recovery.call import Call
+from headwise.recovery.driver import Goal, learn_and_check, rejection
+from headwise.recovery.result import Recovery, result_of
 
 GAINED = 8  # a ratio of noises: more than two probes of one oracle give, less than a new digit
 
 
-def find_attention(run: Run) -> Recovery:
-    return _learn_heads(run, _probed(run))
-
-
-def find_block(run: Run) -> Recovery:
-    return _learn_heads(run, _probed(run, survey_block))
-
-
-def find_transformer(run: Run) -> Recovery:
+def find_transformer(call: Call) -> Recovery:
     """Learn the heads from the odd part, and then the units from the oracle itself."""
-    require_homogeneous(whole := run.gateway.access, run.rng)
+    require_homogeneous(whole := call.gateway.access, call.rng)
     try:
-        # The units lose some of the heads' accuracy, so the last digits are not worth their cost.
-        odd_problem = replace(_probed(run, _survey_odd_part), accuracy=NOISY)
         # Long sequences are left for the check of the whole network.
-        short_run = replace(run, check_length=min(run.check_length, LENGTHS[-1]))
-        heads = _learn_heads(short_run, odd_problem)
-    except RecoveryError as error:
-        error.partial = None  # it is a model of the odd part, and no Transformer
-        error.args = (f"Learning the heads from T(X) − T(−X) failed. {error}",)
-        raise
+        short = replace(call, check_length=min(call.check_length, LENGTHS[-1]))
+        part, odd_problem = _probed(short, lambda x, rng: Survey(Part(), *probe(odd_part(x), rng)))
+        # The units lose some of the heads' accuracy, so the last digits are not worth their cost.
+        heads = _learn_heads(short, part, replace(odd_problem, accuracy=NOISY))
+    except RecoveryError as error:  # its `partial` is a model of the odd part, and no Transformer
+        failure = "Learning the heads from T(X) − T(−X) failed."
+        raise type(error)(failure, *error.reasons) from None
 
     access = whole.within(odd_problem.access.domain)
     findings = odd_problem.findings.limited_to(FLOAT_DIGITS)
     odd, seen = unwrap(heads.model).rounded, list[tuple[Array, Array]]()
 
     def check(model: Model, _: Problem) -> Verdict:
-        network, limited = unwrap_network(model), access.up_to(run.check_length)
-        return check_network(
-            network, odd, limited, findings, run.tol, heads.uncertainty, seen, run.rng
-        )
+        network = unwrap_network(model)
+        return check_network(network, odd, call.check(access, findings), heads.uncertainty, seen)
 
     units = Units(odd, Noise(findings.noise, max(heads.error / 3, findings.noise)), heads.method)
-    return learn_and_check(
-        [units], Problem(access, findings, run.claims, run.rng), Transformer, check
-    )
+    problem = Problem(access, findings, call.claims, call.rng)
+    return learn_and_check([units], problem, Goal(Transformer, check))
 
 
-def find_from_labels(run: Run) -> Recovery:
-    found = probe_labels(access := run.gateway.access, run.rng)
+def find_from_labels(call: Call) -> Recovery:
+    found = probe_labels(access := call.gateway.access, call.rng)
+    findings = Findings.of_scalar(found.scale, found.noise, FLOAT_DIGITS)
 
     def check(model: Model, problem: Problem) -> Verdict:
-        layer = unwrap(model)
-        errors = problem.fit.standard_errors(layer) if problem.fit else np.full(model.heads, np.inf)
-        return check_labels(layer, access.up_to(run.check_length), found, run.tol, errors, run.rng)
+        assert problem.fit
+        errors = problem.fit.standard_errors(layer := unwrap(model))
+        return check_labels(layer, call.check(access, findings), found, errors)
 
-    findings = Findings.of_scalar(found.scale, found.noise, FLOAT_DIGITS)
-    problem = Problem(access, findings, run.claims, run.rng)
-    return learn_and_check([FitFromLabels(found)], problem, Attention, check)
+    problem = Problem(access, findings, call.claims, call.rng)
+    return learn_and_check([FitFromLabels(found)], problem, Goal(Attention, check))
 
 
-TASKS = {
-    "attention": find_attention,
-    "block": find_block,
+TASKS: dict[str, Callable[[Call], Recovery]] = {
+    "attention": lambda call: _learn_heads(call, *_probed(call, survey)),
+    "block": lambda call: _learn_heads(call, *_probed(call, Block.survey)),
     "transformer": find_transformer,
     "labels": find_from_labels,
 }
 
 
-def verify_attention(run: Run, model: Attention) -> Recovery:
-    model = model._canonical()
-    problem = _probed(run, survey_block if unwrap(model).of_block else survey)
-    if problem.outputs != (outputs := unwrap(model).outputs):
-        raise OracleError(f"The oracle has {problem.outputs} outputs, and the model {outputs}.")
-    run.gateway.ledger.stage = "check"
+def verify_attention(call: Call, model: Attention) -> Recovery:
+    layer = unwrap(model := model._canonical())
+    part, problem = _probed(call, Block.survey if layer.of_block else survey)
+    if problem.outputs != layer.outputs:
+        raise OracleError(
+            f"The oracle has {problem.outputs} outputs, and the model {layer.outputs}."
+        )
+    call.gateway.ledger.stage = "check"
     try:
-        verdict = _check(run, model, problem)
+        verdict = _check(call, part, model, problem)
     except Setback as setback:
         raise RecoveryError(f"The check could not be run: {setback}.") from None
-    result = result_of(model, verdict, run.gateway.ledger, None)
+    result = result_of(model, verdict, call.gateway.ledger, None)
     if verdict.objection:
         raise rejection(result, verdict)
     return result
 
 
-def _survey_odd_part(access: Access, rng: np.random.Generator) -> Survey:
-    return Survey(*probe(odd_part(access), rng))
-
-
-def _probed(run: Run, look: Callable[[Access, np.random.Generator], Survey] = survey) -> Problem:
-    same_rng = deepcopy(run.rng)
-    access, found, structure = look(run.gateway.access, run.rng)
+def _probed(
+    call: Call, look: Callable[[Access, np.random.Generator], Survey]
+) -> tuple[Part, Problem]:
+    same_rng = deepcopy(call.rng)
+    part, access, found = look(call.gateway.access, call.rng)
     # An oracle that has gained digits agrees with a checkpoint within the old noise.
     if (replay := access.replay).store and replay.stages and not replay.exact:
-        now = look(run.gateway.uncounted_access, same_rng).findings
+        now = look(call.gateway.uncounted_access, same_rng).findings
         comparable = now.scale == found.scale or GAINED * now.floor < found.floor
         if comparable and GAINED * now.noise < found.noise:
             raise CheckpointError(
@@ -128,32 +116,23 @@ def _probed(run: Run, look: Callable[[Access, np.random.Generator], Survey] = su
                 f"gives: their noise is {found.noise:.1e}, and its own is {now.noise:.1e}. "
                 "Name another file."
             )
-    return Problem(
-        access, found, run.claims, run.rng, structure, access.domain.length(run.check_length)
-    )
+    longest = access.domain.length(call.check_length)
+    return part, Problem(access, found, call.claims, call.rng, part.obstacle(), longest)
 
 
-def _check(run: Run, model: Model, problem: Problem) -> Verdict:
-    layer, access = unwrap(model), problem.access.up_to(run.check_length)
-    if layer.norm or problem.structure.norm:
-        access = run.gateway.access.up_to(run.check_length)
-        return check_with_norm(layer, access, problem.findings, problem.structure, run.tol, run.rng)
-    return check_attention(layer, access, problem.findings, run.tol, run.rng, problem.fit)
+def _check(call: Call, part: Part, model: Model, problem: Problem) -> Verdict:
+    return part.check(model, call.check(call.gateway.access, problem.findings), problem)
 
 
-def _learn_heads(run: Run, problem: Problem) -> Recovery:
+def _learn_heads(call: Call, part: Part, problem: Problem) -> Recovery:
     def finish(model: Model) -> Model:
-        layer = problem.structure.around(unwrap(model))
-        at_zero = getattr(run.gateway.caller.oracle, "at_position_zero", False) is True
-        return wrap(replace(layer, at_position_zero=at_zero))
+        at_zero = getattr(call.gateway.caller.oracle, "at_position_zero", False) is True
+        return part.around(wrap(replace(unwrap(model), at_position_zero=at_zero)))
 
-    # The rules that name a cause assume the answers of attention alone.
-    diagnosing = not problem.structure.obstacle
-    result = learn_and_check(
-        run.methods, problem, Attention, partial(_check, run), diagnosing, finish
-    )
+    goal = Goal(Attention, partial(_check, call, part), finish, part)
+    result = learn_and_check(call.methods, problem, goal)
     # With one row a call, a layer that takes the batch for the sequence looks like no heads.
-    if not result.model.heads and run.gateway.batch_size(1) == 1 and run.claims.heads is None:
+    if not result.model.heads and call.gateway.batch_size(1) == 1 and call.claims.heads is None:
         raise OracleError(
             "The oracle ignores all but the last token. With batch_size=1, so does an "
             "nn.MultiheadAttention without `batch_first=True`; headwise.from_torch sees to that. "

@@ -22,6 +22,7 @@ from headwise.arguments import (
 from headwise.models.writing import try_writing
 from headwise.oracle.workers import as_executor
 from headwise.progress import counter
+from headwise.recovery.options import Options
 from headwise.sweeping.choices import families_of, listed, methods_of
 from headwise.sweeping.precisions import precision_of
 from headwise.sweeping.result import Sweep
@@ -84,7 +85,7 @@ def sweep(
     max_error, numbers = tolerance(max_error, "max_error"), range(whole("trials", trials, 1))
     if (runs := len(families) * len(levels) * len(numbers) * len(learners)) > MAX_RUNS:
         raise ValueError(f"a sweep takes at most {MAX_RUNS:,} runs, not {runs:,}; lower `trials`")
-    options = {
+    options: Options = {
         "tol": None if tol is None else tolerance(tol),
         "max_norm": largest_norm(max_norm),
         "max_queries": optional_whole("max_queries", max_queries, 0),

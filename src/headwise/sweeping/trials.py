@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from headwise.errors import RecoveryError
+from headwise.errors import HeadwiseError, RecoveryError
 from headwise.learners.protocol import Learner
 from headwise.models.agreement import PROMISE
 from headwise.models.attention import Attention, unwrap
 from headwise.models.comparison import compare, distance
 from headwise.oracle.calls import Oracle
 from headwise.oracle.ledger import Ledger
-from headwise.recovery.failures import HINT
+from headwise.reasons import Cause
+from headwise.recovery.call import started
+from headwise.recovery.options import Options
 from headwise.recovery.result import Recovery
-from headwise.recovery.run import started
-from headwise.recovery.tasks import find_attention
+from headwise.recovery.tasks import TASKS
 from headwise.sweeping.layers import Family, oracle_of
 from headwise.sweeping.precisions import Precision
 
@@ -62,7 +63,7 @@ class Trial:
     number: int
     max_error: float
     tell_heads: bool
-    options: dict[str, Any]  # for `recover`
+    options: Options
 
     def __call__(self) -> Row:
         family = self.family
@@ -92,15 +93,11 @@ class Trial:
     ) -> tuple[Recovery | None, Ledger, str]:
         """The result or the best rejected model, the counts, and the reason for a failure."""
         heads, ledger = self.family.heads if self.tell_heads else None, Ledger()
-        options: dict[str, Any] = self.options | {
-            "heads": heads,
-            "method": self.learner,
-            "rng": rng,
-        }
+        options = self.options | Options(heads=heads, method=self.learner, rng=rng, progress=False)
         try:
-            with started("attention", oracle, self.family.dim, progress=False, **options) as run:
-                ledger = run.gateway.ledger
-                return find_attention(run), ledger, ""
+            with started("attention", oracle, self.family.dim, options) as call:
+                ledger = call.gateway.ledger
+                return TASKS["attention"](call), ledger, ""
         except (Exception, SystemExit) as error:  # a fault in one method must not end the sweep
             return self._best_rejected(error), ledger, _described(error)
 
@@ -132,7 +129,9 @@ class Trial:
 def _described(error: BaseException) -> str:
     """The failure on one line. A row has no traceback, so it says where a learner's code broke."""
     caught = TracebackException.from_exception(error)
-    text = f"{type(error).__name__}: {caught}".replace(HINT, "")
+    reasons = error.reasons if isinstance(error, HeadwiseError) else [Cause.OTHER(text=caught)]
+    lines = (str(reason) for reason in reasons if reason.cause is not Cause.PARTIAL)
+    text = f"{type(error).__name__}: {' '.join(lines)}"
     outside = [x for x in caught.stack if not Path(x.filename).is_relative_to(PACKAGE)]
     if outside and not isinstance(error, RecoveryError):
         *_, last = (x for x in outside if x.filename == outside[0].filename)

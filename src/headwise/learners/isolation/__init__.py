@@ -20,8 +20,8 @@ from headwise.models.layer import Layer
 from headwise.precision import FLOAT_DIGITS
 from headwise.probing.findings import COARSEST, LARGE
 
-# An attempt fails by bad luck, or on heads with like biases, which a longer last token parts, or on a
-# head with a tiny W, which a wider circle saturates. Attempts take the three in turn, ever harder.
+# An attempt fails by bad luck; or on heads with like biases, which a longer last token parts; or on
+# a head with a tiny W, which a wider circle saturates. Attempts suspect each in turn, ever more.
 ATTEMPTS = 27  # most setbacks come early, and cost few queries
 LONGER, LONGEST, WIDER = 4.0, 64, 1e6
 ADVICE = (
@@ -58,7 +58,7 @@ class _Isolator:
         self.findings = findings = problem.findings.limited_to(FLOAT_DIGITS)
         if problem.dim < 2:
             raise Setback("it needs tokens of dimension 2 or more")
-        if findings.precision > COARSEST:
+        if findings.coarse:
             raise Setback(
                 f"the oracle's noise, or what passes for it, is {findings.precision:.1e} of its "
                 f"output, and it needs {COARSEST:.0e} or less, as float32 and float64 give"

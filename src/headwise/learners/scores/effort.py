@@ -2,7 +2,7 @@
 
 import math
 
-from headwise.probing.findings import COARSEST, Findings
+from headwise.probing.findings import Findings
 
 GOOD = 4e-4  # a relative error in the weights below which more queries are not spent
 SMALLEST_BUDGET = 20_000  # queries, which take a small layer only moments
@@ -17,8 +17,3 @@ def goal(findings: Findings) -> float:
 def budget(dim: int) -> int:
     """The most queries that reading the scores may spend on averaging."""
     return max(SMALLEST_BUDGET, EACH_DIMENSION * dim)
-
-
-def is_coarse(findings: Findings) -> bool:
-    """Whether single answers are too noisy to meet the goal, so that they must be averaged."""
-    return findings.precision > COARSEST

@@ -8,7 +8,7 @@ from headwise.arrays import Array, lengths, orthonormal
 from headwise.errors import LateSetback
 from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
-from headwise.learners.scores.effort import budget, is_coarse
+from headwise.learners.scores.effort import budget
 from headwise.learners.scores.mixtures import (
     OVERLAP,
     PILOT,
@@ -83,7 +83,7 @@ def read_opposed_scores(
             classes[:2] = [joined]
 
     left = (EACH * d - g.access.ledger.by_stage["learn"]) // 2
-    readings = (budget(d) if is_coarse(g.findings) else max(FEWEST, left)) // len(classes)
+    readings = (budget(d) if g.findings.coarse else max(FEWEST, left)) // len(classes)
     mixer, heads = mixer_for(noise_factor, fewest_tokens(values, readings)), dict[int, Head]()
     for chosen in classes:
         found = _read_class(reader_for(chosen), last, readings, problem)

@@ -8,13 +8,11 @@ from headwise.arrays import Array, norm, orthonormal
 from headwise.errors import LateSetback, Setback
 from headwise.learners.protocol import Outline, Problem
 from headwise.learners.scores.differences import Differences
-from headwise.learners.scores.effort import budget, is_coarse
+from headwise.learners.scores.effort import budget
 from headwise.learners.scores.mixtures import OVERLAP, fewest_tokens, find_mixer
 from headwise.learners.scores.opposed_reading import read_opposed_scores
 from headwise.learners.scores.reading import constant_key, read_mixed_scores
-from headwise.learners.separation.blocks import learn_block
 from headwise.learners.separation.keys import FREE, MAX_HEADS, find_keys
-from headwise.learners.separation.norm_after import learn_under_norm
 from headwise.learners.separation.scales import Q_SHARE, choose_last_token
 from headwise.learners.separation.sites import site, values_at
 from headwise.learners.separation.values import find_values
@@ -52,7 +50,7 @@ class Separation:
         findings, narrowest = problem.findings, min(problem.dim, problem.outputs)
         if narrowest < NARROWEST:
             return None if problem.outputs == 1 else -3
-        if is_coarse(findings) or problem.access.domain.largest_scale < LARGE * findings.scale:
+        if findings.coarse or not findings.allows_large(problem.access.domain):
             return 1
         # Isolation's large tokens leave absolute noise behind, and it polishes small layers.
         absolute = findings.ordinary_noise > 30 * findings.precision
@@ -63,11 +61,10 @@ class Separation:
         problem.attempts, problem.advice = ATTEMPTS, ADVICE + ORDER * findings.rotary
         # Coarse answers or an obstacle can cost many times this, and only the heads will tell.
         obstacle = problem.outline().obstacle
-        firm = not obstacle and not is_coarse(findings)
+        firm = not obstacle and not findings.coarse
         access.ledger.expect((30 if obstacle else 20) * d + 1000, firm)
-        if problem.structure.obstacle:
-            learn = learn_block if problem.structure.spike else learn_under_norm
-            return wrap(learn(problem, orthonormal(d, d, rng)))
+        if problem.obstacle:
+            return wrap(problem.obstacle.learn(problem))
         linear = problem.once(_read_linear)
         g = Differences(access, findings, linear, np.zeros(d), orthonormal(d, d, rng), rng)
         g, soft = choose_last_token(g)
@@ -77,7 +74,7 @@ class Separation:
             return wrap(_layer(g, []))
         heads = list(map(constant_key, keys.vectors, find_values(g, keys, soft)))
         faint = soft > access.domain.radius
-        finishing = (faint or is_coarse(findings)) and refinable(_layer(g, heads))
+        finishing = (faint or findings.coarse) and refinable(_layer(g, heads))
         try:
             _read_scores(g, heads, problem)
         except Setback:
@@ -95,7 +92,7 @@ def _read_linear(problem: Problem) -> Array:
         max(32 * findings.scale, findings.large_scale / LARGE) * np.sqrt(d), 0.999 * domain.radius
     )
     X = domain.shrink(size * orthonormal(d, d, problem.rng))
-    repeats = LINEAR_REPEATS if is_coarse(findings) else 1
+    repeats = LINEAR_REPEATS if findings.coarse else 1
     access = averaged(problem.access, repeats, findings.precision, problem.rng)
     return np.asarray(
         X.T @ (access.ask(X[:, None], extreme=True) - findings.offset) / (X[0] @ X[0])

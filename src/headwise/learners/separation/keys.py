@@ -8,7 +8,6 @@ from scipy.special import logit
 from headwise.arrays import Array, lengths, norm, orthonormal, svd, unit
 from headwise.errors import Setback
 from headwise.learners.scores.differences import Differences
-from headwise.learners.scores.effort import is_coarse
 from headwise.learners.separation.growth import AT_NOISE, FINE, better, search
 from headwise.learners.separation.patterns import SHARE, centring, directions, distinct_lengths
 from headwise.learners.separation.slices import COPIES, Keys, Slice, SliceFit
@@ -33,7 +32,7 @@ def find_keys(g: Differences, soft: float, first: SliceFit | None = None) -> Key
     `first` is a slice to start from, if one has been asked already.
     """
     d, radius, most = len(g.q), g.reach, most_heads(g)
-    if is_coarse(g.findings):  # and heads that the domain keeps faint are read with more noise
+    if g.findings.coarse:  # and heads that the domain keeps faint are read with more noise
         g = g.averaged(2 * int(np.clip((soft / radius) ** 2, 1, MOST_PAIRS)))
     fit = search(first or _random_slice(g, soft), most, soft, g.rng)
     for _ in range(ROUNDS):

@@ -1,28 +1,29 @@
 """One call's checked arguments and open resources."""
 
-import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
-from headwise.arguments import Claims, Seed, run_seed, tolerance, whole
-from headwise.checking.verdict import CHECK_LENGTH, LONGEST_CHECK
+from headwise.arguments import Claims, run_seed, tolerance, whole
+from headwise.checking.verdict import CHECK_LENGTH, LONGEST_CHECK, Check
 from headwise.errors import BudgetExceeded, RecoveryError
 from headwise.learners.protocol import Learner, Outline
+from headwise.oracle.access import Access
 from headwise.oracle.calls import Oracle
 from headwise.oracle.checkpoint import Checkpoint
 from headwise.oracle.gateway import SHORTEST_LIMIT, Gateway
-from headwise.oracle.ledger import Observer
 from headwise.oracle.workers import Workers
-from headwise.progress import Reporter, reporter
+from headwise.probing.findings import Findings
+from headwise.progress import reporter
+from headwise.reasons import Cause
 from headwise.recovery.methods import methods_for, suitable
+from headwise.recovery.options import CheckOptions, Options
 
 
 @dataclass(frozen=True)
-class Run:
+class Call:
     gateway: Gateway
     claims: Claims
     tol: float | None
@@ -30,47 +31,43 @@ class Run:
     rng: np.random.Generator
     check_length: int
 
+    def check(self, access: Access, findings: Findings) -> Check:
+        return Check(access.up_to(self.check_length), findings, self.tol, self.rng)
+
 
 @contextmanager
 def started(
     task: str,
     oracle: Oracle,
     dim: int | None,
-    *,
-    max_norm: float | None = None,
-    max_length: int | None = None,
-    check_length: int = CHECK_LENGTH,
-    tol: float | None = None,
-    max_queries: int | None = None,
+    options: Options,
     max_tokens: int | None = None,
-    batch_size: int | None = None,
-    rng: Seed = None,
-    progress: bool | Reporter | None = None,
-    observer: Observer | None = None,
-    method: Learner | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    executor: Executor | None = None,
     readout_seed: int | None = None,
-    **claimed: int | None,
-) -> Iterator[Run]:
+) -> Iterator[Call]:
     """Check every argument before a file is made or a query is asked, and open the run.
 
     `task` is "attention", "block", "transformer", "labels" or "verify". A checkpoint stores it.
     """
-    claims, seed, labels = Claims(**claimed), run_seed(rng), task == "labels"
-    tol, methods = None if tol is None else tolerance(tol), methods_for(method, labels)
-    check_length = whole("check_length", check_length, SHORTEST_LIMIT, LONGEST_CHECK)
+    known = (CheckOptions if task == "verify" else Options).__annotations__
+    if unknown := options.keys() - known:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}; use {', '.join(known)}")
+    claims = Claims(options.get("heads"), options.get("max_heads"), options.get("rank"))
+    seed, tol = run_seed(options.get("rng")), options.get("tol")
+    tol = None if tol is None else tolerance(tol)
+    methods = methods_for(options.get("method"), labels := task == "labels")
+    length = options.get("check_length", CHECK_LENGTH)
+    length = whole("check_length", length, SHORTEST_LIMIT, LONGEST_CHECK)
     with ExitStack() as stack:
         gateway = Gateway(
             oracle,
             dim,
-            max_norm=max_norm,
-            max_length=max_length,
-            max_queries=max_queries,
+            max_norm=options.get("max_norm"),
+            max_length=options.get("max_length"),
+            max_queries=options.get("max_queries"),
             max_tokens=max_tokens,
-            batch_size=batch_size,
-            report=stack.enter_context(reporter(progress)),
-            observer=observer,
+            batch_size=options.get("batch_size"),
+            report=stack.enter_context(reporter(options.get("progress"))),
+            observer=options.get("observer"),
             labels=labels,
             readout_seed=readout_seed,
         )
@@ -79,14 +76,13 @@ def started(
         if task != "verify":
             suitable(methods, Outline(dim, max_norm=gateway.domain.norm, heads=claims.heads))
         claims.require_room(dim)
-        if executor is not None:
+        if (executor := options.get("executor")) is not None:
             gateway.workers = stack.enter_context(Workers(executor, gateway.caller))
-        if checkpoint is not None:
-            store = stack.enter_context(Checkpoint(checkpoint, task, dim, seed))
-            gateway.resume(store)
+        if (path := options.get("checkpoint")) is not None:
+            gateway.resume(store := stack.enter_context(Checkpoint(path, task, dim, seed)))
             seed = store.seed
         try:
-            yield Run(gateway, claims, tol, methods, np.random.default_rng(seed), check_length)
+            yield Call(gateway, claims, tol, methods, np.random.default_rng(seed), length)
         except np.linalg.LinAlgError as error:
             if gateway.ledger.stage == "learn":  # the driver lets only a user's own through
                 raise
@@ -95,8 +91,5 @@ def started(
             ) from error
         except RecoveryError as error:
             if gateway.access.replay.stages and not isinstance(error, BudgetExceeded):
-                error.args = (
-                    f"{error}\nThis run used stored answers from the checkpoint {checkpoint}. "
-                    "If the oracle has changed since, even in its precision, name another file.",
-                )
+                error.add(Cause.STORED_ANSWERS(path=str(path)))
             raise

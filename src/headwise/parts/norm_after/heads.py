@@ -8,20 +8,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from headwise.arrays import Array, dots, lengths, norm, rms, unit
+from headwise.arrays import Array, dots, floats, lengths, norm, orthonormal, rms, unit
 from headwise.errors import RecoveryError, Setback
 from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
-from headwise.learners.scores.effort import is_coarse
 from headwise.learners.scores.opposed_reading import read_opposed_scores
 from headwise.learners.separation.scales import soft_length
 from headwise.learners.separation.sites import site, values_at
 from headwise.models.folding import with_norm
 from headwise.models.layer import Layer, Matrix
-from headwise.oracle.access import Ask
+from headwise.models.norms import Norm
+from headwise.oracle.access import Access, Ask
 from headwise.oracle.domain import Domain
-from headwise.oracle.views import without_gain
 from headwise.probing import measure
+from headwise.reasons import Cause
 
 SHARE = 0.05  # of the answer: the most that a soft step should add
 SITES = 3  # each one's values give the scale at the next
@@ -41,25 +41,21 @@ class UnderNorm(Differences):
         return answers[..., None, :]
 
 
-def learn_under_norm(problem: Problem, basis: Array) -> Layer:
-    d, findings, after, linear = (
-        problem.dim,
-        problem.findings,
-        problem.structure.norm,
-        problem.structure.linear,
-    )
-    assert after
-    assert linear is not None
+def without_gain(access: Access, after: Norm) -> Access:
+    """The output of a final norm, before its gain and bias."""
+    return access.through(lambda ask, X: after.centred((floats(ask(X)) - after.bias) / after.gain))
+
+
+def learn_under_norm(after: Norm, linear: Array, problem: Problem) -> Layer:
+    d, findings = problem.dim, problem.findings
+    basis = orthonormal(d, d, problem.rng)
     if findings.rotary:
         raise RecoveryError(
             "The oracle has a norm after its residual, and the order of its tokens matters. Rotary "
             "positions are not recovered under such a norm. Query the attention without it."
         )
-    if is_coarse(findings):
-        raise RecoveryError(
-            f"The oracle has a norm after its residual, and a noise of {findings.precision:.0e}. "
-            "Undoing that norm takes half of the digits, so query it in float32 or float64."
-        )
+    if findings.coarse:
+        raise RecoveryError(Cause.COARSE_NORM(noise=findings.precision))
     access = without_gain(problem.access, after)
     g = UnderNorm(access, findings, linear, np.zeros(d), basis, problem.rng)
     # With no values yet, a narrow layer needs less, or the scale's error is fitted as extra heads.

@@ -2,21 +2,19 @@
 
 import numpy as np
 
-from headwise.arrays import Array, svd, unit
+from headwise.arrays import Array, orthonormal, svd, unit
 from headwise.errors import Setback
 from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
-from headwise.learners.scores.effort import is_coarse
 from headwise.learners.scores.opposed_reading import read_opposed_scores
-from headwise.learners.separation.eps import find_eps
 from headwise.learners.separation.keys import find_keys
 from headwise.learners.separation.scales import soft_length
 from headwise.learners.separation.sites import site
 from headwise.learners.separation.values import find_values
 from headwise.models.layer import Layer, Matrix
 from headwise.models.norms import Norm
-from headwise.oracle.spikes import spanning_spikes, spike_signs
-from headwise.probing.blocks import inside_block
+from headwise.parts.block.eps import find_eps
+from headwise.parts.block.spikes import inside_block, spanning_spikes, spike_signs
 
 # The spike leaves steps no room, so they start from a share of it. A head may score the spike at
 # seven times a random token, so the share is near one unless the heads are faint.
@@ -34,15 +32,14 @@ class InBlock(Differences):
         return np.asarray(lost == np.arange(last.shape[1]), float)
 
 
-def learn_block(problem: Problem, basis: Array) -> Layer:
-    d, rough = problem.dim, problem.structure.norm
-    assert rough
+def learn_block(rough: Norm, spike: float, problem: Problem) -> Layer:
+    d, basis = problem.dim, orthonormal(problem.dim, problem.dim, problem.rng)
     # Under rotation, an outlying score of q on itself would differ by position, and saturate.
     spikes = spanning_spikes(d, problem.findings.rotary, problem.rng)
     last = np.sqrt(d) * unit(rough.centred(spikes))
 
     def inside(before: Norm) -> InBlock:
-        access = inside_block(problem.access, before, problem.structure.spike)
+        access = inside_block(problem.access, before, spike)
         return InBlock(access, problem.findings, np.zeros((d, d)), last[0], basis, problem.rng)
 
     soft = soft_length(site(inside(rough), last[0], CENTRES[1] * last[0]))
@@ -51,7 +48,7 @@ def learn_block(problem: Problem, basis: Array) -> Layer:
     before, fit = find_eps(guessed, soft, rough)
     keys = find_keys(at := site(inside(before), last[0], centre), soft, fit)
     # A slice that miscounts the heads leaves errors in eps and the keys, above fine answers' noise.
-    if keys.vectors.any(axis=1).sum() != len(fit.keys) and not is_coarse(problem.findings):
+    if keys.vectors.any(axis=1).sum() != len(fit.keys) and not problem.findings.coarse:
         before, fit = find_eps(guessed, soft, rough, keys)
         keys = find_keys(at := site(inside(before), last[0], centre), soft, fit)
     g, heads = inside(before), []
@@ -71,7 +68,7 @@ def _with_hidden_outputs(g: InBlock, values: list[Matrix], last: Array) -> list[
     seen, rank = ~(lost[0] | lost[other]), 2 * d // len(values)
     spans = [v.factors[0] if len(v.factors) == 2 else svd(v.dense())[0][:, :rank] for v in values]
     cuts = np.cumsum([span.shape[1] for span in spans])
-    count = int(EACH_UNKNOWN[is_coarse(g.findings)] * cuts[-1]) + 200
+    count = int(EACH_UNKNOWN[g.findings.coarse] * cuts[-1]) + 200
     # A head that attends to itself gives weight only to tokens near q.
     angles = g.rng.uniform(*ANGLES, (count, 1))
     x = np.cos(angles) * q + np.sin(angles) * g.rng.standard_normal((count, d))

@@ -14,6 +14,7 @@ from headwise.arrays import Array, floats, unit
 from headwise.models.norms import Norm
 from headwise.oracle.access import Access, Ask
 from headwise.oracle.domain import INSIDE, Domain
+from headwise.parts.normed import norm_undone
 
 NARROW, WIDE = (16, 8), (8, 64)  # a spike takes one coordinate in so many, and at most so many
 
@@ -60,14 +61,20 @@ class SpikeDomain(Domain):
 
     under: Norm = field(kw_only=True)
 
-    @classmethod
-    def of(cls, domain: Domain, norm: Norm) -> "SpikeDomain":
-        radius = np.sqrt(domain.dim) / INSIDE
-        return cls(domain.dim, radius, max_length=domain.max_length, under=norm)
-
     def as_last(self, q: Array) -> Array:
         return np.asarray(np.sqrt(self.dim) * unit(self.under.centred(spike_signs(q))))
 
     def project(self, X: Array) -> Array:
         X = super().project(X)
         return np.hstack([X[:, :-1], self.as_last(X[:, -1:])]) if X.ndim == 3 else X
+
+
+def inside_block(access: Access, before: Norm, size: float) -> Access:
+    """The block on normalised tokens, the last of which is a spike."""
+    return normalised(spiked(access, size), before, size)
+
+
+def normalised(beside_spikes: Access, before: Norm, size: float) -> Access:
+    d, longest = beside_spikes.dim, beside_spikes.domain.max_length
+    domain = SpikeDomain(d, np.sqrt(d) / INSIDE, max_length=longest, under=before)
+    return norm_undone(beside_spikes, before, largest=size).within(domain)

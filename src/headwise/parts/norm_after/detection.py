@@ -13,27 +13,19 @@ from headwise.errors import RecoveryError, Setback
 from headwise.models.norms import Norm
 from headwise.oracle.access import Access
 from headwise.probing import measure
+from headwise.probing.findings import COARSEST
+from headwise.reasons import Cause
 
 HUGE = 2.0**48  # tokens beside which the offset and eps are nothing. Float32 holds its square.
 SIZES = 2.0 ** np.arange(-40, 40, 2)
 ROUND = 1e-4, 5e-3  # how far eps, and how far bfloat16, may move outputs off an ellipsoid
 SHORTFALL = 1e-2  # of an output's square from the sphere's, at which eps is read
 
-POST_NORM = (
-    "The oracle's outputs come from a LayerNorm or an RMSNorm, but single tokens do not act "
-    "linearly beneath it. A post-norm block is the likely cause, or else a second norm before the "
-    "attention. No input freezes such a block's network. Query the attention with its own residual "
-    'and norm, as part="sublayer" does.'
-)
-NEEDS_LARGE = (
-    "The oracle's outputs come from a LayerNorm or an RMSNorm. Undoing that takes very long "
-    "tokens, which max_norm or the oracle's own range rules out. Query it in float32 or float64, "
-    "without a limit."
-)
-
 
 def find_norm_after(access: Access, rng: np.random.Generator) -> tuple[Norm, Array, Array] | None:
     """The norm, `linear` and the offset, or None. A norm that cannot be undone raises."""
+    if access.outputs != access.dim:
+        return None
     X = access.domain.sample(measure.SAMPLES, 1, 1, rng)
     answers = access.ask(X)
     noise = measure.noise(access, X[:4], rng) / (rms(answers - answers.mean(axis=0)) or 1)
@@ -44,14 +36,15 @@ def find_norm_after(access: Access, rng: np.random.Generator) -> tuple[Norm, Arr
             return found
         long, longer = (access.ask(size * X, extreme=True) for size in (2**10, HUGE))
     except Setback:
-        raise RecoveryError(NEEDS_LARGE) from None
-    raise RecoveryError(POST_NORM if rms(long - longer) < rms(long) / 10 else NEEDS_LARGE)
+        raise RecoveryError(Cause.NO_LARGE_TOKENS()) from None
+    if not rms(long - longer) < rms(long) / 10:
+        raise RecoveryError(Cause.NO_LARGE_TOKENS())
+    raise RecoveryError(Cause.COARSE_NORM(noise=noise) if noise > COARSEST else Cause.POST_NORM())
 
 
 def _ends_in_norm(access: Access, noise: float, rng: np.random.Generator) -> bool:
     """Whether the answers lie on an ellipsoid along the axes. `noise` is relative."""
-    if access.outputs != (d := access.dim):
-        return False
+    d = access.dim
     sizes = 2 ** rng.uniform(3, 7, (3 * d + 20, 1, 1))
     X = access.domain.sample(len(sizes), 1, sizes, rng)
     if rms(access.ask(X[:8])) > 2 * rms(access.ask(X[:8] / 4)):  # so a few queries rule most out

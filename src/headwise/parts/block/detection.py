@@ -8,13 +8,11 @@ from headwise.arrays import EPSILON, Array, lengths, norm, rms
 from headwise.errors import OracleError, RecoveryError
 from headwise.models.norms import Kind, Norm
 from headwise.oracle.access import Access
-from headwise.oracle.spikes import SpikeDomain, spike_signs, spiked
-from headwise.oracle.views import norm_undone
+from headwise.parts.block.spikes import spike_signs, spiked
+from headwise.parts.norm_after.detection import find_norm_after
 from headwise.probing import measure
-from headwise.probing.findings import Findings
-from headwise.probing.norm_after import find_norm_after
-from headwise.probing.structure import Structure
 from headwise.probing.subject import APART
+from headwise.reasons import Cause, Reason
 
 SPIKES = 2.0**50, 2.0**30, 2.0**14  # float32 holds the first one's square, and float16 the last
 SIZES = 4.0 ** np.arange(-17, 13)  # of entries, from below the root of any eps in use
@@ -22,29 +20,6 @@ ROWS = 5
 TURN = 0.02  # an angle over which even a sharp head is nearly linear
 SAME = 0.1  # answers that differ by less than this share are the same, even in bfloat16
 FADING = 8  # in a step of `SIZES`, eps fades 16-fold, and an earlier block's output only 4-fold
-
-LIMITED = (
-    "Recovering a block needs a last token with entries of 16,384 or more, which freeze its "
-    "feed-forward network. So a block that limits its inputs cannot be recovered. Query it without "
-    'the limit, or query its attention and norm alone, as part="sublayer" does.'
-)
-STACK = (
-    "The oracle is not one block: the tokens are changed before they reach a norm, as they are in "
-    "a stack of blocks. Query one block at a time."
-)
-NORMED_OUTPUT = (
-    "The oracle is not a pre-norm block: what its attention adds stays small beside a huge token, "
-    "but no norm comes before the attention. A norm on the attention's output, as in OLMo 2, is "
-    "the likely cause."
-)
-
-
-class OtherBlock(RecoveryError):
-    """The oracle is made of blocks, but is not one pre-norm block."""
-
-
-class Limited(RecoveryError):
-    """No spike comes through the oracle."""
 
 
 def find_spike(access: Access, rng: np.random.Generator) -> float:
@@ -76,15 +51,15 @@ def find_spike(access: Access, rng: np.random.Generator) -> float:
             reason = "This one's answers level off before that, or it has no residual connection."
             unbounded += norm(answers) > SAME * norm(X[:, -1])
     if unbounded > 1:
-        raise RecoveryError(
-            "The oracle is not a pre-norm block: its answer to a large last token is not that "
-            "token, so it has no plain residual connection. `recover` needs none."
+        raise _no_block(
+            "its answer to a large last token is not that token, so it has no plain residual "
+            "connection. `recover` needs none"
         )
     if find_norm_after(replace(access, outputs=d), rng):
         raise RecoveryError(
             "The oracle is attention with a norm after its residual, and no block. Use `recover`."
         )
-    raise Limited(f"{LIMITED} {reason}")
+    raise RecoveryError(Cause.NO_SPIKE(seen=reason))
 
 
 def _sees_huge_context(access: Access, X: Array) -> bool:
@@ -95,7 +70,7 @@ def _sees_huge_context(access: Access, X: Array) -> bool:
     return bool(X.max() <= SPIKES[-1] or (np.isfinite(forth).all() and (forth != back).any()))
 
 
-def find_structure(access: Access, size: float, rng: np.random.Generator) -> Structure:
+def find_block_norm(access: Access, size: float, rng: np.random.Generator) -> Norm:
     """The block's norm, from how the effect of one token levels off as that token grows."""
     view, d = spiked(access, size), access.dim
     X, sizes = rng.standard_normal((ROWS, 2, d)), SIZES[size / 8 > SIZES]
@@ -108,16 +83,16 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
     gaps = np.array([rms(x - top) for x in rising])
     drift = rms(answers(0.7 * sizes[-1] * X[:, 0]) - top)
     rounding = max(measure.noise(view, sizes[-1] / 2 * X, rng), EPSILON * rms(top))
-    if not gaps[0]:
-        raise RecoveryError("The tokens before the last have no effect on the block's output.")
     # Without a norm, a token's values may show only once it is about as large as the spike.
     if max(drift, rms(answers(size / 16 * X[:, 0]) - top)) > SAME * gaps[0] + 3 * rounding:
         if rms(top) < np.sqrt(size):
-            raise OtherBlock(NORMED_OUTPUT)
-        raise RecoveryError(
-            "The oracle is not a pre-norm block: the effect of a token keeps growing with its "
-            "size, so no norm comes before the attention."
+            raise RecoveryError(Cause.NORMED_OUTPUT_ALONE())
+        raise _no_block(
+            "the effect of a token keeps growing with its size, so no norm comes before the "
+            "attention"
         )
+    if not gaps[0]:
+        raise RecoveryError("The tokens before the last have no effect on the block's output.")
     # Halfway up, a token is normalised to half its final length, and its square is a third of eps.
     halfway = np.interp(-0.5, -np.minimum.accumulate(gaps) / gaps[0], np.log(sizes[:-1]))
     # Clipping and tanh also level off, but then follow a token's direction only in jumps.
@@ -135,15 +110,15 @@ def find_structure(access: Access, size: float, rng: np.random.Generator) -> Str
     small = X * [[np.exp(halfway) / 4], [1]]
     jagged = rounding > SAME / 4 * gaps[0] and rounding > APART * measure.noise(view, small, rng)
     if flat or jagged or np.median(moves) <= -4 * rounding:
-        raise RecoveryError(
-            "The oracle is not a pre-norm block: the effect of a token levels off as it grows, but "
-            "then no longer follows its direction smoothly, as it does under a norm."
+        raise _no_block(
+            "the effect of a token levels off as it grows, but then no longer follows its "
+            "direction smoothly, as it does under a norm"
         )
     if _is_stack(gaps / gaps[0], sizes, max(rounding, drift) / gaps[0], np.exp(halfway)):
-        raise OtherBlock(_positions(access, rng) or STACK)
+        raise RecoveryError(_stack_or_positions(access, rng))
     shifted = rms(answers(sizes[-1] * (X[:, 0] + 1)) - top)
     kind: Kind = "layer" if shifted < SAME * gaps[0] + 3 * rounding else "rms"
-    return Structure(Norm.plain(kind, "before", 3 * np.exp(2 * halfway), d), spike=size)
+    return Norm.plain(kind, "before", 3 * np.exp(2 * halfway), d)
 
 
 def _is_stack(gaps: Array, sizes: Array, noise: float, halfway: float) -> bool:
@@ -161,28 +136,13 @@ def _is_stack(gaps: Array, sizes: Array, noise: float, halfway: float) -> bool:
     )
 
 
-def _positions(access: Access, rng: np.random.Generator) -> str | None:
+def _stack_or_positions(access: Access, rng: np.random.Generator) -> Reason:
     """A stack answers copies of a token as it does that token, unless positions are added."""
     X = access.domain.sample(ROWS, 1, 1, rng)
     alone = access.ask(X)
-    if (moved := rms(access.ask(X.repeat(3, axis=1)) - alone) / rms(alone)) > SAME / 3:
-        return (
-            "The oracle is not one block: the tokens are changed before they reach a norm, and "
-            f"repeating a token moves its answer by {moved:.0%}. A table of positions that is "
-            "added to the tokens is the likely cause. Query the block without it."
-        )
-    return None
+    moved = rms(access.ask(X.repeat(3, axis=1)) - alone) / rms(alone)
+    return Cause.POSITION_TABLE(share=moved) if moved > SAME / 3 else Cause.STACK()
 
 
-def inside_block(access: Access, before: Norm, size: float) -> Access:
-    """The block on normalised tokens, the last of which is a spike."""
-    view = norm_undone(spiked(access, size), before, largest=size)
-    return view.within(SpikeDomain.of(access.domain, before))
-
-
-def measure_block(access: Access, rng: np.random.Generator) -> Findings:
-    """`access` is from `inside_block`."""
-    X = access.domain.sample(3 * ROWS, 3, 0.5, rng)
-    return measure.findings_at_fixed_last(
-        access, X, rms(access.ask(X) - access.ask(X[:, -1:])), rng
-    )
+def _no_block(seen: str) -> RecoveryError:
+    return RecoveryError(Cause.NO_BLOCK(seen=seen))
