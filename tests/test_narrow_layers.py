@@ -10,7 +10,7 @@ from headwise import Attention, Norm, RecoveryError, compare, recover, recover_f
 from headwise.errors import Setback
 from headwise.learners.separation.slices import Keys
 from headwise.learners.separation.values import find_values
-from headwise.models.layer import Matrix
+from headwise.models.matrix import Matrix
 from headwise.parts.block import heads as blocks
 
 

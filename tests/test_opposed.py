@@ -9,7 +9,7 @@ from reference import oracle, weights
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.mixtures import find_mixer
 from headwise.learners.scores.opposed import Opposed
-from headwise.models.layer import Matrix
+from headwise.models.matrix import Matrix
 from headwise.probing import probe
 from headwise.recovery.call import started
 

@@ -21,13 +21,14 @@ from headwise import (
     verify,
 )
 from headwise.models.folding import with_norm
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.rotary import Rotary
 
 
 def rotating_head(rng, d=5):
     rotary = Rotary(rng.normal(size=(d + 1, 6)), rng.normal(size=(6, d + 1)), np.array([1, 0.1, 0]))
-    return Head.rotating(rotary, Matrix(rng.normal(size=(d, d))))
+    return rotary.head(Matrix(rng.normal(size=(d, d))))
 
 
 def by_definition(rotary, distance):

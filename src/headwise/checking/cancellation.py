@@ -4,7 +4,9 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from headwise.arrays import EPSILON, Array, orthonormal
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.response import (
     last_with_one,
     rounding_gain,

@@ -28,7 +28,9 @@ def unless_heads_are_missed(layer: Layer, found: Verdict, check: Check) -> Verdi
         return found
     added = access.ask(X) - access.ask(X[:, -1:])
     missed = rms(added - predicted)
-    if missed <= limit * rms(added) or missed <= CLEAR * measure.noise(access, X[:4], rng):
+    if missed <= max(limit * rms(added), CLEAR * check.findings.noise * rms(whole)):
+        return found
+    if missed <= CLEAR * measure.noise(access, X[:4], rng):  # the probe's figure may be a view's
         return found
     return found.refused(
         f"the model misses {relative(missed, rms(added)):.0%} of what the heads add"

@@ -15,7 +15,8 @@ from headwise.least_squares.matrix_free import refined, stepped
 from headwise.least_squares.samples import Samples
 from headwise.least_squares.size import FINISHING, queries_for, too_large
 from headwise.models.canonical import has_twins, separation
-from headwise.models.layer import Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.response import rounding_gain, saturated, soft_inputs, softened
 from headwise.oracle.calls import not_finite
 from headwise.oracle.domain import Domain

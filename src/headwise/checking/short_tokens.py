@@ -99,7 +99,7 @@ def _score_error(aim: _Aim, ask: Callable[[Array], Sample], rng: np.random.Gener
     parts = np.linalg.pinv(values / sizes, rcond=1e-12) @ residual
     own, step = head.weights(X)[:, 0], lengths(X[:, 0] - q) / np.sqrt(d)
     # An error in a bias moves the score by all of its size, and one in W by the token's share.
-    reach = np.minimum(step, 1 if head.rotary else np.inf) * np.minimum(lengths(q) / np.sqrt(d), 1)
+    reach = step.clip(max=1 if len(head.angles) else None) * np.minimum(lengths(q) / np.sqrt(d), 1)
     slope = own * (1 - own) * reach * sizes[:, 0, h]
     scoring = norm(parts[:, h]) / (norm(slope) * (head.strength or 1) or 1e-300)
     if X.shape[1] != DISTANCE + 1:

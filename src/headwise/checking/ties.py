@@ -9,7 +9,8 @@ import numpy as np
 from headwise.arrays import Array, dots, lengths, norm, relative, safe_lengths
 from headwise.checking.sampling import Sampler, finite_sample
 from headwise.checking.verdict import LENGTHS, Check
-from headwise.models.layer import Head, Layer
+from headwise.models.head import Head
+from headwise.models.layer import Layer
 
 TIES = 16  # queries for each sharp head
 SHARP = 16  # below this spread of scores, the check's other sequences hold ties of their own

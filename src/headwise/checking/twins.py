@@ -11,7 +11,8 @@ import numpy as np
 from headwise.arrays import Array
 from headwise.least_squares.dense import Data, LayerGuess
 from headwise.models.canonical import separation
-from headwise.models.layer import Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 
 ALIKE = 0.5  # heads whose scores differ by less than this share are tested
 STRETCH = 0.3  # the change in their gap that is tried, both ways

@@ -13,7 +13,9 @@ from headwise.checking.aiming import AIMS, Aimer
 from headwise.checking.cancellation import cancellation
 from headwise.checking.sampling import Sample
 from headwise.models.canonical import separation
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.response import rounding_gain, score_derivatives
 from headwise.oracle.domain import Domain
 from headwise.probing.findings import Findings

@@ -9,7 +9,9 @@ from scipy.linalg.lapack import dpocon, dposv
 from headwise.arrays import EPSILON, Array, lengths, norm, relative, rms
 from headwise.least_squares.dense import Data
 from headwise.least_squares.tangent import Tangent
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 
 SAFETY = 2  # for errors that lie mostly along one direction, and for noise that is not random
 MAX_CONDITION = 1e12  # up to this condition number, the normal equations keep some digits

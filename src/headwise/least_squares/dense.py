@@ -12,7 +12,8 @@ from scipy.linalg.lapack import dposv
 from headwise.arrays import Array, lengths, norm, relative, svd, unit
 from headwise.least_squares.driver import LEAST, Step, descent
 from headwise.least_squares.tangent import Tangent
-from headwise.models.layer import Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.response import linear_features
 
 Solver = Callable[[float], tuple[Array, float]]  # damping to a step, and the share of χ² it removes
@@ -83,6 +84,7 @@ class LayerGuess:
             lambda damping: self.with_best_values(moved(damping), self.data),
             forecast=lambda: solve(0)[1],
             least=LEAST_BY_SVD if small else LEAST,
+            growth=8,
         )
 
 

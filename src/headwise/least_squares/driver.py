@@ -27,7 +27,8 @@ G = TypeVar("G", bound=Guess)
 class Step(Generic[G]):
     take: Callable[[float], G]  # with this damping
     forecast: Callable[[], float] = lambda: math.nan  # the share of χ² to gain, if that is known
-    least: float = LEAST
+    least: float = LEAST  # damping
+    growth: float = 10  # of the damping, after a step that gains nothing
 
 
 def descent(guess: G, steps: int, stall: float, damping: float = 0) -> Iterator[G]:
@@ -39,7 +40,7 @@ def descent(guess: G, steps: int, stall: float, damping: float = 0) -> Iterator[
     for _ in range(steps):
         step = guess.linearised(damping)
         while not (trial := step.take(damping)).misfit < guess.misfit:
-            damping *= 10
+            damping *= step.growth
             if not 0 < damping <= MOST or step.forecast() < worthwhile:
                 return
         left, guess = trial.misfit / guess.misfit, trial

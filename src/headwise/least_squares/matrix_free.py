@@ -10,7 +10,8 @@ from headwise.arrays import Array, dots, norm
 from headwise.least_squares.dense import Data, LayerGuess
 from headwise.least_squares.driver import Step, descended
 from headwise.least_squares.samples import Samples
-from headwise.models.layer import Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.response import last_with_one, linear_features, score_derivatives
 from headwise.oracle.access import Access
 from headwise.probing.findings import Findings

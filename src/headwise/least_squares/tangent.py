@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from headwise.arrays import Array, svd
-from headwise.models.layer import Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.response import last_with_one, linear_features, score_derivatives
 
 

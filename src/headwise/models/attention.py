@@ -25,7 +25,9 @@ from headwise.models.base import Model
 from headwise.models.canonical import canonical
 from headwise.models.files import Format, Stored, oldest_version
 from headwise.models.folding import with_norm
-from headwise.models.layer import AT_POSITION_ZERO, Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import AT_POSITION_ZERO, Layer
+from headwise.models.matrix import Matrix
 from headwise.models.norms import Norm
 from headwise.models.precise import PreciseOracle
 from headwise.models.projections import Pairing, from_projections, joined
@@ -193,10 +195,7 @@ class Attention(Model):
     @property
     def angles(self) -> tuple[Array, ...] | None:
         """Each head's rotary angles in radians a position, or None if there are no positions."""
-        if not self._layer.rotary:
-            return None
-        rotaries = (head.rotary for head in self._layer.heads)
-        return tuple(read_only(x.angles if x else np.zeros(0)) for x in rotaries)
+        return tuple(read_only(x.angles) for x in self._layer.heads) if self._layer.rotary else None
 
     def at_distance(self, k: int) -> Attention:
         """A model without positions, whose heads are those met k places before the last token.

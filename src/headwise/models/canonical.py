@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from headwise.arrays import norm, relative
-from headwise.models.layer import Head, Layer, Matrix
-from headwise.models.rotary import LONGEST, distances
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
+from headwise.models.rotary import LONGEST
 from headwise.precision import balls, mpfs, working
 
 
@@ -39,11 +41,9 @@ def separation(a: Head, b: Head, longest: int = LONGEST) -> float:
 
     For rotary heads it is the largest at any distance up to `longest`.
     """
-    if not (a.rotary or b.rotary):
-        return _plain_separation(a, b)
     return max(
         max(_plain_separation(a.at_distance(k), b.at_distance(k)), key_bias_gap(a, b, k))
-        for k in distances(longest)
+        for k in {*a.distances(longest), *b.distances(longest)}
     )
 
 
@@ -80,7 +80,7 @@ def _contents(head: Head) -> tuple[Any, ...]:
     scoring, v = np.ascontiguousarray(head.scoring()), head.v.dense()
     if v.dtype == object:
         return scoring.tolist(), v.tolist()
-    turned = head.at_distance(1).scoring().tobytes() if head.rotary else b""
+    turned = head.at_distance(1).scoring().tobytes()
     return (scoring + 0.0).tobytes(), v.tobytes(), turned  # adding zero turns -0.0 into 0.0
 
 

@@ -66,7 +66,5 @@ def _norm_kind(layer: Layer) -> tuple[str, str] | None:
 
 
 def _rotates(layer: Layer, longest: int) -> bool:
-    return layer.rotary and any(
-        separation(head, head.at_distance(0), longest) > STILL
-        for head in canonical(layer, 0, longest).heads
-    )
+    heads = canonical(layer, 0, longest).heads if layer.rotary else ()
+    return any(separation(head, head.at_distance(0), longest) > STILL for head in heads)

@@ -12,9 +12,10 @@ from headwise.arrays import Array, floats, norm, relative
 from headwise.models.base import Model
 from headwise.models.canonical import canonical, canonical_heads, key_bias_gap, separation
 from headwise.models.comparable import comparable, differences, norm_error
-from headwise.models.layer import Head, Layer
+from headwise.models.head import Head
+from headwise.models.layer import Layer
 from headwise.models.mergers import Unmatched, unmatched_heads
-from headwise.models.rotary import LONGEST, distances
+from headwise.models.rotary import LONGEST
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ def _match(a: int, b: int, g: Head, h: Head, seen: list[int]) -> Match:
 
 
 def _distances(x: Layer, y: Layer, longest: int = LONGEST) -> list[int]:
-    return distances(longest if x.rotary or y.rotary else 0)
+    return sorted({0}.union(*(head.distances(longest) for head in x.heads + y.heads)))
 
 
 def _linear_errors(x: Layer, y: Layer) -> tuple[float, float]:

@@ -7,7 +7,9 @@ from scipy.linalg import lstsq
 from scipy.optimize import linear_sum_assignment
 
 from headwise.arrays import Array, lengths, norm, svd, unit
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.projections import paired_rows
 from headwise.models.rotary import Rotary, as_planes, as_rows
 
@@ -81,7 +83,7 @@ def to_projections(layer: Layer, shape: Shape, longest: int) -> list[Array]:
     parts = []
     for start in range(0, len(layer.heads), shape.group):
         group = layer.heads[start : start + shape.group]
-        rotaries = [head.as_rotary() for head in group]
+        rotaries = [Rotary.of(head) for head in group]
         if shape.angles is None:
             K, Q = _shared([Matrix(x.key[:-1], x.query) for x in rotaries], shape.width)
             K = np.pad(K, ((0, 0), (0, 1)))

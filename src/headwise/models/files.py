@@ -16,7 +16,9 @@ from safetensors.numpy import save
 from headwise.arguments import whole, whole_digits
 from headwise.arrays import Array, floats
 from headwise.errors import FormatError
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.norms import Norm
 from headwise.models.rotary import Rotary
 from headwise.models.writing import write_whole
@@ -57,7 +59,8 @@ def write(path: str | os.PathLike[str], stored: Stored) -> None:
     layer = stored.layer
     tensors = {"skip": layer.skip, "offset": layer.offset, **stored.vectors}
     for h, head in enumerate(layer.heads):
-        tensors |= {f"heads.{h}.{name}": array for name, array in _tensors(head).items()}
+        own = head.tensors() | {f"v.{i}": factor for i, factor in enumerate(head.v.factors)}
+        tensors |= {f"heads.{h}.{name}": array for name, array in own.items()}
     described = {"heads": len(layer.heads), "scalar": stored.scalar, "notes": stored.notes}
     described |= {mark: True for mark in MARKS if getattr(layer, mark)}
     if layer.max_length < math.inf:
@@ -79,14 +82,6 @@ def write(path: str | os.PathLike[str], stored: Stored) -> None:
         "sha256": _checksum(about, tensors),
     }
     write_whole(Path(path), [save(tensors, metadata)])
-
-
-def _tensors(head: Head) -> dict[str, Array]:
-    tensors = {f"v.{i}": factor for i, factor in enumerate(head.v.factors)}
-    if x := head.rotary:
-        return tensors | {"key": x.key, "query": x.query, "angles": x.angles}
-    scoring = {f"W.{i}": factor for i, factor in enumerate(head.W.factors)}
-    return tensors | scoring | {"query_bias": head.bias}
 
 
 def require_contents(path: str | os.PathLike[str]) -> None:
@@ -190,7 +185,7 @@ def _assemble(
             return Head(matrix(f"{name}.W", d), take(f"{name}.query_bias", d), v)
         p = tensors[f"{name}.angles"].size
         key, query = take(f"{name}.key", d + 1, 2 * p), take(f"{name}.query", 2 * p, d + 1)
-        return Head.rotating(Rotary(key, query, take(f"{name}.angles", p)), v)
+        return Rotary(key, query, take(f"{name}.angles", p)).head(v)
 
     def norm(fields: dict[str, Any]) -> Norm:
         plain = Norm.plain(fields["kind"], fields["where"], fields["eps"], d)

@@ -6,9 +6,9 @@ import numpy as np
 
 from headwise.arrays import Array
 from headwise.arrays import norm as size
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.norms import Norm
-from headwise.models.rotary import Rotary
 
 RESIDUAL = 0.5  # a skip is a residual if its cosine with the identity is above this
 
@@ -27,24 +27,7 @@ def with_norm(layer: Layer, norm: Norm) -> Layer:
 
 
 def _before(layer: Layer, norm: Norm) -> Layer:
-    """Fold the gain and the bias into the heads, which then act on plain normalised tokens."""
-
-    def rows(matrix: Matrix) -> Matrix:
-        first, *rest = matrix.factors
-        return Matrix(norm.centred(norm.gain * first.T).T, *rest)
-
-    def affine(factor: Array) -> Array:
-        """The same for a factor whose last row is a bias."""
-        weight = Matrix(factor[:-1])
-        return np.vstack([rows(weight).dense(), weight.after(norm.bias) + factor[-1]])
-
-    def folded(x: Head) -> Head:
-        if x.rotary:
-            key, query = affine(x.rotary.key), affine(x.rotary.query.T).T
-            return Head.rotating(Rotary(key, query, x.rotary.angles), rows(x.v))
-        return Head(rows(rows(x.W).T).T, norm.centred(norm.gain * x.keys(norm.bias)), rows(x.v))
-
-    heads = tuple(map(folded, layer.heads))
+    heads = tuple(head.behind(norm) for head in layer.heads)
     offset = sum((head.v.after(norm.bias) for head in layer.heads), layer.offset)
     plain = Norm.plain(norm.kind, "before", norm.eps, layer.dim)
     return replace(layer, heads=heads, offset=offset, norm=plain)

@@ -6,7 +6,9 @@ import numpy as np
 
 from headwise.arrays import norm, relative
 from headwise.models.canonical import merge, separation
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.response import soft_inputs
 from headwise.models.rotary import LONGEST
 
@@ -79,7 +81,7 @@ def _mergers(group: list[Head], digits: int | None) -> list[Head]:
     The mean is weighted by the values. If they are parallel, it is exact to first order.
     """
     first = merge(group, digits)
-    if digits is not None or not first.v.norm or any(head.rotary for head in group):
+    if digits is not None or not first.v.norm or any(len(head.angles) for head in group):
         return [first]
     along = first.v.dense() / first.v.norm
     shares = [np.vdot(head.v.dense(), along) / first.v.norm for head in group]

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from headwise.arrays import Array
 from headwise.models.base import Model, attention_of
 from headwise.models.comparison import compare
-from headwise.models.layer import Head
+from headwise.models.head import Head
 
 MAX_HEADS = 64
 CHARACTERS = 38  # of the title, that fit over one column
@@ -29,7 +29,7 @@ def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> F
         pairs += [(None, lone.head) for lone in found.unmatched if lone.model == "b"]
     if len(pairs) > MAX_HEADS:
         raise ValueError(f"a plot shows at most {MAX_HEADS} heads, and this has {len(pairs)}")
-    rotary = any(head.rotary for head in ours + theirs)
+    rotary = any(len(head.angles) for head in ours + theirs)
     columns = (2 if reference is None else 4) + rotary
     figure = Shown((3.2 * columns, 2.6 * max(len(pairs), 1)), layout="constrained")
     if title := _title(model, reference, CHARACTERS * columns):
@@ -70,8 +70,8 @@ def _title(model: Model, reference: Model | None, width: int) -> str:
 def _angles(axes: Axes, ours: Head | None, theirs: Head | None) -> None:
     """The planes that turn, fastest first. An angle's sign and whole turns mean nothing."""
     for head, marker, style in (ours, ".", {"label": "recovered"}), (theirs, "o", REFERENCE):
-        if head and head.rotary:
-            angles = np.abs(np.angle(np.exp(1j * head.rotary.angles)))
+        if head:
+            angles = np.abs(np.angle(np.exp(1j * head.angles)))
             axes.plot(_positive(np.sort(angles)[::-1]), marker, **style)
     turning = any(np.size(line.get_ydata()) for line in axes.lines)
     axes.set(title="Rotary angles", xlabel="plane", yscale="log" if turning else "linear")

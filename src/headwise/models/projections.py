@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike
 
 from headwise.arguments import optional_whole, real_array, whole
 from headwise.arrays import Array
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.rotary import Rotary
 
 Projection = tuple[ArrayLike, ArrayLike | None]  # a weight (out, in), and its bias
@@ -54,7 +56,7 @@ def from_projections(
             left = K_h[:, :-1].T
             found.append(Head(Matrix(left, Q_h[:, :-1]), left @ Q_h[:, -1], v))
         else:
-            found.append(Head.rotating(_rotary(K_h, Q_h, turn, pairing), v))
+            found.append(_rotary(K_h, Q_h, turn, pairing).head(v))
     layer = Layer(tuple(found), np.zeros((d, k)), out @ np.append(V[..., -1], 1))
     return replace(layer, skip=np.eye(d)) if residual else layer
 

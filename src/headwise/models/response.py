@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from headwise.arrays import Array, dots, lengths, norm
-from headwise.models.layer import Head, Layer
+from headwise.models.head import Head
+from headwise.models.layer import Layer
 
 FAINTEST = 1e-60  # tokens for a fainter key would overflow in fourth powers
 

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from headwise.arrays import Array
-from headwise.models.layer import Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.network import Network
 from headwise.models.norms import Norm
+from headwise.models.rotary import Rotary
 
 
 class AttentionModule(nn.Module):
@@ -26,7 +28,7 @@ class AttentionModule(nn.Module):
         d, k = layer.skip.shape
         self.rotation: Rotation | None = None
         if layer.rotary:
-            rotaries = [head.as_rotary() for head in layer.heads]
+            rotaries = [Rotary.of(head) for head in layer.heads]
             key, query = _stacked([Matrix(x.key, x.query) for x in rotaries], d + 1, d + 1)
             self.rotation = Rotation([x.angles for x in rotaries])
         else:

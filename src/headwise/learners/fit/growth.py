@@ -8,7 +8,9 @@ from headwise.arrays import Array, norm
 from headwise.least_squares.dense import SMALL, Data, descend, with_values
 from headwise.least_squares.size import MAX_PARAMETERS
 from headwise.least_squares.tangent import parameter_count
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.response import last_with_one
 
 CANDIDATES = 12  # random heads tried for each one added

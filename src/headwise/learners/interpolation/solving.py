@@ -10,7 +10,9 @@ from headwise.learners.interpolation import poles
 from headwise.learners.interpolation.poles import Poles
 from headwise.learners.interpolation.reading import Ask, RunJobs, parameters, read
 from headwise.learners.interpolation.schedule import Schedule
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.precision import FLOAT_DIGITS, middle, mpfs, working
 
 CLEAR = 1e-6  # a value labels a head if it is this much nearer than the next

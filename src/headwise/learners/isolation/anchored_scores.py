@@ -4,15 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import qr
 from scipy.special import expit
 
 from headwise.arrays import Array, lengths, norm, rms, unit
 from headwise.errors import Setback
 from headwise.learners.isolation.anchors import LEAN, anchor_rows
 from headwise.learners.isolation.grid import Grid
-from headwise.learners.isolation.pairs import ROUNDS, SOFT, Pairs, score, share, slopes
-from headwise.learners.scores.low_rank import SPARE, most_informative_rows, read_low_rank
-from headwise.models.layer import Head, Matrix
+from headwise.learners.isolation.pairs import ROUNDS, Pairs, score, share, slopes
+from headwise.learners.scores.low_rank import SPARE, read_low_rank
+from headwise.models.head import Head
+from headwise.models.matrix import Matrix
 
 PILOT = 8  # pairs of a row and a step that set the steps' length and show the noise
 SPREAD = 0.8  # the RMS change of score that steps aim for
@@ -96,7 +98,8 @@ def _read_scores(grid: Grid, start: Array, steps: Steps, on_rank: Callable[[int]
 
     def choose_rows(spans: list[Array], _: int) -> Array:
         # Rows 0 and 1 differ little, and their difference matters, so both are always read.
-        return most_informative_rows(spans[0], [0, 1], spans[0].shape[1] + SPARE)
+        rows = dict.fromkeys([0, 1, *qr(spans[0].T, mode="r", pivoting=True)[1]])
+        return np.array([*rows])[: spans[0].shape[1] + SPARE]
 
     d, noise = len(start), np.array([steps.noise])
     known = np.dstack(
@@ -134,27 +137,9 @@ def _pilot(grid: Grid, start: Array, keys: Array, rng: np.random.Generator) -> S
     i, j = (np.resize(rng.permutation(len(start)), PILOT) for _ in "ij")
     moved = slopes(lambda which, part: grid.read(i[which], j[which], longest * part), start[i])
     size = longest * SPREAD / max(rms(moved), SPREAD)
-    if len(start) > SMALL and (safe := _safe_step(grid, size)) < size:
-        longest = size = safe
     # The score is linear in the step, so opposite steps cancel but for the noise.
     noise = rms(grid.read(i, j, size) + grid.read(i, j, -size) - 2 * start[i]) / np.sqrt(3)
     return Steps(longest, size, max(noise, grid.g.findings.precision))
-
-
-def _safe_step(grid: Grid, size: float) -> float:
-    """The step, shortened until no head whose W is still unknown leaves saturation on it.
-
-    The score is linear in u, and such a head would show first on a shorter copy of the anchor.
-    """
-    both = Grid(grid.g, np.outer([1, 0.6], grid.rows[0]), grid.value, grid.heads)
-    every = np.arange(len(grid.rows))
-    for _ in range(ROUNDS):
-        full, short = both.read(np.arange(2)[:, None], every, size)
-        defect = np.abs(expit(short) - expit(0.6 * full))[np.abs(full) < SOFT]
-        if len(defect) and defect.max() <= 50 * (np.median(defect) + grid.g.findings.precision):
-            break
-        size /= 3
-    return size
 
 
 def _reread_along_key(

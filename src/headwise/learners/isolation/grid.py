@@ -7,7 +7,7 @@ from scipy.special import expit
 
 from headwise.arrays import Array
 from headwise.learners.isolation.pairs import Pairs, score, share, slopes
-from headwise.models.layer import Head
+from headwise.models.head import Head
 
 
 class Grid:

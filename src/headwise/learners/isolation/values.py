@@ -4,13 +4,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from headwise.arrays import Array, dots, norm, rms, svd, unit
+from headwise.arrays import Array, dots, norm, rms, unit
 from headwise.errors import Setback
 from headwise.learners.isolation.cones import deepest, room
 from headwise.learners.isolation.jumps import VISIBLE, Jumps
 from headwise.learners.isolation.pairs import Pairs
-from headwise.learners.scores.low_rank import SPARE
-from headwise.models.layer import Matrix
+from headwise.learners.scores.low_rank import truncated
+from headwise.models.matrix import Matrix
 
 TRIALS = 24  # random directions on which the heads found must explain g
 
@@ -42,34 +42,10 @@ def find_values(g: Pairs, jumps: Jumps, keys: Array, rng: np.random.Generator) -
     # Only a head with no scores still minds how many copies of q there are.
     uniform = rms(g(u[:4], copies=2) - answers[:4]) > visible
     # For standard normal u, what is unexplained is about the norm of the values' error.
-    noise = 3 * unexplained / jumps.radius
-    found: list[Matrix] = []
-    for value in values:
-        found.append(_factored(value, noise, found[-1].width if found else 0))
-    if uniform:
-        found.append(_factored(2 * rest, 2 * noise, 0))
+    noise = 3 * unexplained / jumps.radius / np.sqrt(rest.size)
+    found = [truncated(value, noise, margin=1) for value in values]
+    found += [truncated(2 * rest, 2 * noise, margin=1)] if uniform else []
     return [matrix.T.times(g.basis).T for matrix in found]
-
-
-def _factored(value: Array, noise: float, likely: int) -> Matrix:
-    """The matrix as two factors, if a low rank leaves out no more than the noise.
-
-    Its rows are along random directions, so the first few span it. `likely` is a guess at its rank.
-    """
-    d, width = len(value), min(value.shape)
-    size = 2 * SPARE + (0 if likely == width else likely + likely // 4)
-    while 2 * size <= width:
-        span, core = np.linalg.qr(value[:size].T)
-        turn, sizes, _ = svd(core)
-        tails = np.sqrt(np.cumsum(sizes[::-1] ** 2) * d / size)[::-1]
-        rank = max(1, int(np.sum(tails > noise / 2)))
-        if 1.25 * rank + SPARE <= size:
-            # Fitted once more, to all the rows, the span is as good as the noise allows.
-            left = np.linalg.qr(value @ (span @ turn[:, :rank]))[0]
-            if norm(value - left @ (right := left.T @ value)) <= noise:
-                return Matrix(left, right)
-        size *= 2
-    return Matrix(value)
 
 
 def _centre(normals: Array, on: Array) -> Array:

@@ -15,7 +15,8 @@ from headwise.learners.scores.mixtures import (
     find_mixer,
     largest_rms,
 )
-from headwise.models.layer import Head, Matrix
+from headwise.models.head import Head
+from headwise.models.matrix import Matrix
 
 OPPOSED = 16  # steps that also go the other way, whose mean is a quiet reading at q
 LADDER = 5  # each reading along the biases is good enough to aim one this much longer

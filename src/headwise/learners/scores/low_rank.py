@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from headwise.arrays import Array, dots, svd
-from headwise.models.layer import Matrix
+from headwise.arrays import Array, svd
+from headwise.models.matrix import Matrix
 
 CLEAR = 3  # a singular value this many times the noise's largest is surely no noise
 SPARE = 4  # rows or columns past the rank, which show that the span has stopped growing
@@ -58,7 +58,7 @@ def truncated(matrix: Array, noise: float, margin: float = CLEAR) -> Matrix:
     Its rows must be along random directions, so that the first few span it.
     """
     count, level = 8 * SPARE, margin * noise * _largest_of_noise(matrix.shape)
-    while 3 * count <= len(matrix):
+    while 3 * count <= len(matrix) and count <= matrix.shape[1]:
         if rank_above_noise(matrix[:count], np.array(noise), margin) < 0.75 * count:
             span = np.linalg.qr(matrix @ np.linalg.qr(matrix[:count].T)[0])[0]
             left, sizes, right = svd(span.T @ matrix)
@@ -82,18 +82,3 @@ def rank_above_noise(matrices: Array, noise: Array, margin: float = CLEAR) -> Ar
 def _largest_of_noise(shape: tuple[int, ...]) -> float:
     """The largest singular value of a matrix of standard normal entries."""
     return float(np.sqrt(shape).sum())
-
-
-def most_informative_rows(basis: Array, rows: list[int], count: int) -> Array:
-    """Add to `rows`, each time, the row that those chosen so far say least about."""
-    # Row i's variance given the chosen rows is |root[i]|², from a prior that is all but flat.
-    root, rows = 1e4 * basis, list(rows)
-    for taken in range(min(count, len(basis))):
-        variance = dots(root, root)
-        if taken == len(rows):
-            rows.append(
-                int(np.argmax(np.where(np.isin(np.arange(len(basis)), rows), -1, variance)))
-            )
-        row, total = root[rows[taken]], 1 + variance[rows[taken]]
-        root = root - np.outer(dots(root, row), row) / (total + np.sqrt(total))
-    return np.array(rows)

@@ -15,7 +15,7 @@ from scipy.linalg.lapack import dtrtri
 from headwise.arrays import Array, lengths, norm
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import budget, goal
-from headwise.models.layer import Matrix
+from headwise.models.matrix import Matrix
 
 SIZES = (32, 24, 16, 12, 8, 4, 2, 1)  # tokens beside q: more save queries, and cost accuracy
 WORST = 300  # the most that reading a weight may amplify the noise

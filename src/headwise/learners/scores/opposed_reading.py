@@ -22,7 +22,9 @@ from headwise.learners.scores.opposed import Opposed
 from headwise.learners.scores.reading import classes_of, constant_key
 from headwise.learners.scores.rotations import read_rotations
 from headwise.learners.scores.tables import BLOCK, read_enough
-from headwise.models.layer import Head, Matrix
+from headwise.models.head import Head
+from headwise.models.matrix import Matrix
+from headwise.models.rotary import Rotary
 
 NEGATED = BLOCK // 2  # the most last tokens that are also sent negated, to show the query bias
 ROOM = 0.7  # of the domain's radius, for a step
@@ -116,7 +118,7 @@ def _read_class(reader: Opposed, last: Array, queries: int, problem: Problem) ->
         found = read_rotations(
             table.reader, last, matrices, table.noise, to_tokens, to_last, longest
         )
-        heads = list(map(Head.rotating, found, values))
+        heads = list[Head](map(Rotary.head, found, values))
     else:
         heads = [_plain(x, to_tokens, to_last, v) for x, v in zip(matrices, values, strict=True)]
     return [x if seen else _uniform(x.v) for x, seen in zip(heads, table.seen, strict=True)]

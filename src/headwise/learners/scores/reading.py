@@ -8,7 +8,8 @@ from headwise.learners.scores.biases import clear_of_biases, fitting, read_along
 from headwise.learners.scores.effort import budget, goal
 from headwise.learners.scores.mixtures import HARD, LOSS, PILOT, SPREAD, Mixer, largest_rms
 from headwise.learners.scores.tables import BLOCK, OnRank, read_enough
-from headwise.models.layer import Head, Matrix
+from headwise.models.head import Head
+from headwise.models.matrix import Matrix
 from headwise.probing.findings import Findings
 
 RANGES = 2.5, 30  # heads within some such factor in size share their queries; less under noise

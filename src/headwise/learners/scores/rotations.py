@@ -16,7 +16,7 @@ from headwise.learners.scores.low_rank import CLEAR, rank_above_noise
 from headwise.learners.scores.opposed import Opposed, Reading
 from headwise.learners.scores.planes import Planes, fitted
 from headwise.learners.scores.tables import SPARE
-from headwise.models.layer import Matrix
+from headwise.models.matrix import Matrix
 from headwise.models.rotary import Rotary, as_planes, as_rows
 
 RATIO = 4  # between shifts, so that each one's angles are well predicted by the one before

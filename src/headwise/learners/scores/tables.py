@@ -10,7 +10,7 @@ from headwise.arrays import Array
 from headwise.learners.scores.effort import goal
 from headwise.learners.scores.low_rank import CLEAR, read_low_rank, truncated
 from headwise.learners.scores.mixtures import Mixer
-from headwise.models.layer import Matrix
+from headwise.models.matrix import Matrix
 
 BLOCK = 16  # columns asked at once
 SPARE = 1.4  # rows and columns read for each unit of rank: with few to spare, noise is amplified

@@ -18,7 +18,8 @@ from headwise.learners.separation.sites import site, values_at
 from headwise.learners.separation.values import find_values
 from headwise.least_squares.matrix_free import refinable, refined
 from headwise.models.attention import Attention, wrap
-from headwise.models.layer import Head, Layer
+from headwise.models.head import Head
+from headwise.models.layer import Layer
 from headwise.oracle.views import averaged
 from headwise.probing.findings import LARGE
 

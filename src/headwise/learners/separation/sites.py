@@ -14,7 +14,7 @@ from headwise.learners.scores.differences import Differences
 from headwise.learners.separation.keys import find_keys
 from headwise.learners.separation.slices import COPIES
 from headwise.learners.separation.values import find_values
-from headwise.models.layer import Matrix
+from headwise.models.matrix import Matrix
 from headwise.oracle.access import Access, Ask
 from headwise.oracle.domain import Domain
 

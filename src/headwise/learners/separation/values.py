@@ -19,7 +19,7 @@ from headwise.learners.separation.patterns import (
     distinct_lengths,
 )
 from headwise.learners.separation.slices import Keys
-from headwise.models.layer import Matrix
+from headwise.models.matrix import Matrix
 
 STEP = 3  # the score that a random step as long as a pattern with its step gives a typical head
 LONGEST = 30  # times the soft length, for heads that are nearly uniform or nearly equal

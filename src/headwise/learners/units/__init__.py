@@ -13,7 +13,9 @@ from headwise.learners.protocol import Problem
 from headwise.learners.units.polish import polished
 from headwise.learners.units.signs import orientations
 from headwise.learners.units.walk import Kinks, Noise, walk
-from headwise.models.layer import Head, Layer, Matrix
+from headwise.models.head import Head
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.network import Network
 from headwise.models.transformer import Transformer, wrap_network
 from headwise.oracle.access import Access

@@ -84,7 +84,9 @@ def find_block_norm(access: Access, size: float, rng: np.random.Generator) -> No
     drift = rms(answers(0.7 * sizes[-1] * X[:, 0]) - top)
     rounding = max(measure.noise(view, sizes[-1] / 2 * X, rng), EPSILON * rms(top))
     # Without a norm, a token's values may show only once it is about as large as the spike.
-    if max(drift, rms(answers(size / 16 * X[:, 0]) - top)) > SAME * gaps[0] + 3 * rounding:
+    spikes = spike_signs(X[::-1, :1])
+    large, huge = (view.ask(np.hstack([x * X[:, :1], spikes])) for x in (sizes[-1], size / 16))
+    if max(drift, rms(huge - large)) > SAME * gaps[0] + 3 * rounding:
         if rms(top) < np.sqrt(size):
             raise RecoveryError(Cause.NORMED_OUTPUT_ALONE())
         raise _no_block(

@@ -11,7 +11,8 @@ from headwise.learners.separation.keys import find_keys
 from headwise.learners.separation.scales import soft_length
 from headwise.learners.separation.sites import site
 from headwise.learners.separation.values import find_values
-from headwise.models.layer import Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.norms import Norm
 from headwise.parts.block.eps import find_eps
 from headwise.parts.block.spikes import inside_block, spanning_spikes, spike_signs

@@ -16,7 +16,8 @@ from headwise.learners.scores.opposed_reading import read_opposed_scores
 from headwise.learners.separation.scales import soft_length
 from headwise.learners.separation.sites import site, values_at
 from headwise.models.folding import with_norm
-from headwise.models.layer import Layer, Matrix
+from headwise.models.layer import Layer
+from headwise.models.matrix import Matrix
 from headwise.models.norms import Norm
 from headwise.oracle.access import Access, Ask
 from headwise.oracle.domain import Domain
