@@ -3,6 +3,10 @@
 import torch
 import transformers
 
+from headwise.adapters.families import FAMILIES
+
+KINDS = {family.model_type: family for family in FAMILIES if family.model_type}
+
 SIZE = {"hidden_size": 16, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 9}
 GROUPED = {"num_key_value_heads": 2, "head_dim": 6, "attention_bias": True}
 HALF_ROTARY = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
@@ -31,6 +35,14 @@ def tiny(kind, auto=transformers.AutoModel, **changes):
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     return model
+
+
+def block_in(model, layer):
+    return model.base_model.get_submodule(KINDS[model.config.model_type].blocks)[layer]
+
+
+def attention_in(model, layer):
+    return block_in(model, layer).get_submodule(KINDS[model.config.model_type].attention)
 
 
 def saved(kind, folder, **changes):

@@ -5,16 +5,15 @@ import json
 import numpy as np
 import pytest
 import torch
-from hosts import ROTARY, forward, saved
+from hosts import KINDS, ROTARY, attention_in, forward, saved
 
 from headwise import equivalent, from_pretrained, read_weights, recover
-from headwise.adapters.pretrained import PLACES
 
 
-@pytest.mark.parametrize("kind", PLACES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_oracle_and_the_weights_are_the_layer_inside_the_model(kind, tmp_path):
     model, seen = saved(kind, tmp_path), {}
-    attention = model.get_submodule(PLACES[kind].format(1))
+    attention = attention_in(model, 1)
     last = attention.output.dense if hasattr(attention, "self") else attention
     attention.register_forward_pre_hook(
         lambda _, args, named: seen.update(x=args[0] if args else named["hidden_states"]),

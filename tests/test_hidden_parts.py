@@ -5,7 +5,7 @@ import pytest
 from commands import run_json
 from scipy.special import softmax
 
-from headwise import Attention, RecoveryError, recover, recover_from_block, verify
+from headwise import Attention, Norm, RecoveryError, recover, recover_from_block, verify
 
 D, WIDTH = 16, 4
 
@@ -112,6 +112,31 @@ def test_a_model_with_no_heads_fails_however_large_the_rest_is(skip, offset):
     with pytest.raises(RecoveryError):
         verify(headless, lambda X: headless(X) + attention(X[:, -1], X), rng=0)
     assert recover(lambda X: headless(X), D, rng=0).model.heads == 0
+
+
+@pytest.mark.parametrize(
+    ("norm", "offset", "size", "dtype"),
+    [
+        (Norm("layer", "after"), 0, 1e-4, "f4"),
+        (Norm("rms", "after"), 0, 1e-8, "f8"),
+        (Norm("layer"), 10, 1e-3, "f4"),
+        (None, 0, 0.02, "f2"),
+    ],
+)
+def test_no_part_lets_a_model_with_no_heads_pass(norm, offset, size, dtype):
+    q, k, v, o = np.random.default_rng(0).normal(0, 0.25, (4, D, D))
+    rest = {"norm": norm, "residual": True, "o_bias": offset * (-1) ** np.arange(D)}
+    true, headless = (Attention.from_qkv(q, k, v, x * o, 4, **rest) for x in (size, 0))
+    assert verify(true, lambda X: true(X).astype(dtype), rng=0).verified
+    with pytest.raises(RecoveryError, match="of what the heads add"):
+        verify(headless, lambda X: true(X).astype(dtype), rng=0)
+
+
+def test_a_norm_after_in_half_precision_is_not_taken_for_one_before():
+    q, k, v, o = np.random.default_rng(0).normal(0, 0.25, (4, D, D))
+    true = Attention.from_qkv(q, k, v, o / 50, 4, norm=Norm("layer", "after"), residual=True)
+    with pytest.raises(RecoveryError, match=r"norm after its residual.*float32"):
+        recover(lambda X: true(X).astype("f2"), D, rng=0)
 
 
 @pytest.mark.parametrize(("skip", "offset"), [(1e12, 0), (0, 1e12)])

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from hosts import tiny
+from hosts import block_in, tiny
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from headwise import audit, from_torch
-from headwise.adapters.pretrained import block_in
 from headwise.adapters.students import blank_of
 from headwise.imitation.student import Student
 

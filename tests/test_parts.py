@@ -5,12 +5,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hosts import POST_NORM, ROTARY, forward, saved, tiny, watch
+from hosts import KINDS, POST_NORM, ROTARY, block_in, forward, saved, tiny, watch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from headwise import from_pretrained, from_torch, read_weights
-from headwise.adapters.pretrained import PLACES
 
 X = np.random.default_rng(0).normal(size=(3, 5, 16))
 # The post-norm families' first norms, whose output is the sublayer's.
@@ -21,10 +20,10 @@ def assert_close(found, expected, tolerance=1e-11):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("kind", PLACES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_each_part_is_the_one_inside_the_model(kind, tmp_path):
     model = saved(kind, tmp_path)
-    place = PLACES[kind].format(1)
+    place = f"{KINDS[kind].blocks}.1.{KINDS[kind].attention}"
     module = model.get_submodule(place.rpartition(".")[0])
     block, inner = watch(module), watch(model.get_submodule(place))
     after = watch(module.get_submodule(NORMS[kind])) if kind in NORMS else None
@@ -79,7 +78,7 @@ def test_torchs_encoder_layer(batch_first, norm_first):
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "whisper"])
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 2.0**30), ("float16", 2.0**14)])
 def test_huge_and_tiny_tokens_pass_through_a_block(kind, dtype, size):
-    block = tiny(kind).get_submodule(PLACES[kind].format(0).rpartition(".")[0])
+    block = block_in(tiny(kind), 0)
     tokens = X * np.array([1, 1e-7, 1, 1, 0])[:, None]
     tokens[:, -1, :2] = size, -size
     found, expected = (from_torch(block, dtype=x)(tokens) for x in (dtype, "float64"))

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hosts import ROTARY, SIZE, saved, tiny, watch
+from hosts import ROTARY, SIZE, attention_in, saved, tiny, watch
 
 from headwise import from_pretrained, from_torch, load, read_weights
-from headwise.adapters.pretrained import PLACES
 
 X = np.random.default_rng(0).normal(size=(2, 40, 16))
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 16}
@@ -34,7 +33,7 @@ def rope(kind, name):
 @torch.no_grad()
 def inside(model, tokens=X):
     """The first attention module, its tokens and its last output."""
-    attention = model.get_submodule(PLACES[model.config.model_type].format(0))
+    attention = attention_in(model, 0)
     seen = watch(attention)
     model(inputs_embeds=torch.tensor(tokens, dtype=model.dtype))
     return attention, seen["x"], seen["y"]
@@ -101,6 +100,28 @@ def test_a_window_that_a_hook_adds_is_refused(window):
         read_weights(attention)
 
 
+@pytest.mark.parametrize("change", ["removed", "swapped", "bidirectional"])
+def test_the_window_is_the_one_that_the_host_applies(change):
+    window = {"sliding_window": 10, "use_sliding_window": True, "max_window_layers": 1}
+    model = tiny("qwen2", **window, use_cache=False)
+    if change == "bidirectional":
+        model = tiny("mistral", sliding_window=10, is_causal=False)
+    else:
+        model.layers = model.layers[1:] if change == "removed" else model.layers[::-1]
+    attention, x, expected = inside(model)
+    np.testing.assert_allclose(from_torch(attention)(x), expected, atol=1e-6)
+    n = 11 if change == "bidirectional" else 40
+    _, x, expected = inside(model, X[:, :n])
+    np.testing.assert_allclose(read_weights(attention)(x), expected, atol=1e-6)
+
+
+def test_a_host_with_an_embedding_of_its_own_is_refused():
+    model = tiny("llama")
+    model.rotary_emb = torch.nn.Sequential(model.rotary_emb)
+    with pytest.raises(ValueError, match="a Sequential in the place of its LlamaRotaryEmbedding"):
+        from_torch(model.layers[0])
+
+
 @pytest.mark.parametrize("change", ["edit", "cast", "window"])
 def test_a_host_that_was_changed_after_loading_is_followed(change):
     model = tiny("qwen2", sliding_window=99, use_sliding_window=True, max_window_layers=0)
@@ -118,7 +139,7 @@ def test_a_host_that_was_changed_after_loading_is_followed(change):
 
 @pytest.mark.parametrize("kind", [*ROTARY, "gpt2"])
 def test_position_zero_is_marked_on_rotary_layers_only(kind):
-    attention = tiny(kind).get_submodule(PLACES[kind].format(0))
+    attention = attention_in(tiny(kind), 0)
     truth = read_weights(attention, positions="zero")
     assert from_torch(attention, positions="zero").at_position_zero == (kind in ROTARY)
     assert ("position 0" in " ".join(truth.caveats)) == (kind in ROTARY)

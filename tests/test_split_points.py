@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 from commands import run, run_json
-from hosts import forward, saved, tiny
+from hosts import KINDS, block_in, forward, saved, tiny
 from reference import MINILM, multihead
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from transformers import AutoModel, AutoTokenizer, PreTrainedTokenizerFast
 
 from headwise import activations, audit, from_onnx, from_pretrained, from_torch
-from headwise.adapters.pretrained import PLACES, block_in
+from headwise.adapters.weights import true_layers
 
 WORDS = ["a", "b", "c", "d", "e", "f", "g", "h", "é"]
 SHORT_WINDOW = {"mistral": {"sliding_window": 2}}
@@ -27,7 +27,7 @@ def entering_and_leaving(model, first, last):
     return seen["x"], seen["y"]
 
 
-@pytest.mark.parametrize("kind", PLACES)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layers", [range(1, 2), range(1, 3)], ids=str)
 def test_blocks_give_the_hosts_own_hidden_states(kind, layers, tmp_path):
     host = saved(kind, tmp_path, num_hidden_layers=3, **SHORT_WINDOW.get(kind, {}))
@@ -36,7 +36,7 @@ def test_blocks_give_the_hosts_own_hidden_states(kind, layers, tmp_path):
     assert oracle.every_position()(X) == pytest.approx(Y, abs=1e-5)
     assert oracle(X) == pytest.approx(Y[:, -1], abs=1e-5)
     heads = [host.config.num_attention_heads] * len(layers)
-    assert [layer.heads for layer in oracle.layers()] == heads
+    assert [layer.heads for layer in true_layers(oracle)] == heads
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])

@@ -1,15 +1,15 @@
 """A model with its own weights put back by `substitute` must be the model that it was."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from hosts import ROTARY, forward, tiny
+from hosts import KINDS, ROTARY, attention_in, block_in, forward, tiny
 
 from headwise import Attention, from_torch, read_weights, recover, recover_from_block, substitute
-from headwise.adapters.pretrained import PLACES, block_path
 from headwise.models.attention import unwrap, wrap
 
 IDS = torch.tensor([[0, 0, 0, 3, 4, 5], [3, 8, 4, 5, 6, 7]])
@@ -17,7 +17,7 @@ MASK = (IDS > 0).long()
 
 
 def truth(model, layer=0, **options):
-    block = model.base_model.get_submodule(block_path(model.config.model_type, layer))
+    block = block_in(model.base_model, layer)
     return read_weights(block, **options)
 
 
@@ -25,9 +25,7 @@ def both_layers(model):
     """One layer's attention and the other's sublayer, in a host whose own are then of no use."""
     parts = truth(model, 0), truth(model, 1, part="sublayer")
     spoiled = substitute(model, parts[0])
-    for parameter in spoiled.base_model.get_submodule(
-        PLACES[model.config.model_type].format(1)
-    ).parameters():
+    for parameter in attention_in(spoiled.base_model, 1).parameters():
         parameter.data.zero_()
     return substitute(spoiled, parts[1], layer=1)
 
@@ -36,7 +34,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)  # hosts' angles are float32
 
 
-@pytest.mark.parametrize("kind", PLACES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_family(kind):
     model = tiny(kind).double()
     padded = {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]])}
@@ -158,11 +156,11 @@ def test_a_host_keeps_its_own_angles():
         assert_same_logits(model)
 
 
-@pytest.mark.parametrize("kind", PLACES)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("part", ["attention", "sublayer"])
 def test_a_copy_in_a_blank_host_is_saved_and_loaded(kind, part, tmp_path):
     model, blank = tiny(kind).double(), tiny(kind).double()
-    for name, parameter in blank.get_submodule(PLACES[kind].format(0)).named_parameters():
+    for name, parameter in attention_in(blank, 0).named_parameters():
         if part == "sublayer" or "Norm" not in name:
             parameter.data.zero_()
     layer = unwrap(truth(model, part=part))
@@ -185,7 +183,7 @@ def test_a_copy_in_a_blank_host_is_saved_and_loaded(kind, part, tmp_path):
 )
 def test_a_recovered_layer_goes_back(kind, changes, part):
     model = tiny(kind, hidden_size=32, **changes)
-    oracle = from_torch(model.get_submodule(block_path(kind, 0)), part=part)
+    oracle = from_torch(block_in(model, 0), part=part)
     result = (recover_from_block if part == "block" else recover)(oracle, rng=0)
     ids = IDS[1:].repeat(1, 40)
     found, expected = substitute(model, result.model)(ids)[0], model(ids)[0]
@@ -243,3 +241,33 @@ def test_a_static_cache_that_is_laid_out_ahead():
     model, options = decoder(), {"cache_implementation": "static", "prefill_chunk_size": 4}
     texts = [x.generate(IDS[1:], max_new_tokens=4, **options) for x in (model, both_layers(model))]
     assert torch.equal(*texts)
+
+
+def test_a_rough_recovery_does_not_excuse_another_shape():
+    model = tiny("llama", num_key_value_heads=4)
+    rough = SimpleNamespace(model=truth(model), uncertainty=np.full(4, 0.25))
+    assert_close(forward(substitute(model, rough)), forward(model))
+    with pytest.raises(ValueError, match="share their keys"):
+        substitute(tiny("llama", num_key_value_heads=1), rough)
+
+
+def test_a_window_that_the_host_lacks_is_refused():
+    with pytest.raises(ValueError, match="past 4 tokens, and the host's does not"):
+        substitute(tiny("mistral"), truth(tiny("mistral", sliding_window=4)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gain", "atol"), [("float", 1e-7, 1e-5), ("bfloat16", 3e-3, 0.05)]
+)
+def test_a_tiny_gain_costs_no_accuracy(dtype, gain, atol):
+    model = getattr(tiny("gpt2"), dtype)()
+    model.h[0].ln_1.weight.data[0] = gain
+    found = forward(substitute(model, truth(model, part="sublayer")))
+    torch.testing.assert_close(found, forward(model), rtol=0, atol=atol)
+
+
+def test_a_block_that_is_used_twice_is_refused():
+    model = tiny("gpt2")
+    model.h[1] = model.h[0]
+    with pytest.raises(ValueError, match="used twice"):
+        substitute(model, truth(model))

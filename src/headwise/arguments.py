@@ -14,6 +14,7 @@ Seed = int | np.random.SeedSequence | np.random.Generator | None
 
 MAX_COUNT = 10**18  # of anything that has no lower limit of its own: it fits in 64 bits
 MAX_DIM = 16_384  # one dense d×d array, which learners need, then takes 2 GB
+MAX_CHARACTERS = 2_000_000  # of text: twenty for each token that it may hold
 MAX_BYTES = 32 * 10**9  # of heads that the user announces
 
 

@@ -1,6 +1,6 @@
-"""Reading and writing the four projections of a family's attention module."""
+"""Reading and writing the four projections of a family's attention, and its norm."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, cast
 
@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from headwise.adapters.families import Family, is_bare, token_dim
+from headwise.adapters.families import Family
+from headwise.adapters.modules import class_of, is_bare
+from headwise.adapters.runners import AttentionRunner
 from headwise.arguments import real_array
 from headwise.arrays import Array
+from headwise.models.norms import Kind, Norm
 
 
 @dataclass(frozen=True)
@@ -21,13 +24,13 @@ class Projections:
     scale: float  # of the scores
 
 
-def read_projections(family: Family, module: Any) -> Projections:
+def read_projections(runner: AttentionRunner, whole: nn.Module) -> Projections:
+    family, module, heads = runner.family, runner.attention(whole), runner.heads(whole)
     if not family.projections:
         return _multihead(module)
-    heads, names = getattr(module, "self", module), family.projections
     width = getattr(heads, family.width)
-    *first, last = attrgetter(*names)(module)
-    arrays = [_affine(x, module, token_dim(module)) for x in first]
+    *first, last = attrgetter(*family.projections)(module)
+    arrays = [_affine(x, module, runner.dim) for x in first]
     if len(first) == 1:
         arrays = np.split(arrays[0][_fused_rows(family, len(arrays[0]), width)], 3)
     arrays.append(_affine(last, module, len(arrays[0])))
@@ -100,3 +103,25 @@ def _multihead(module: Any) -> Projections:
         arrays.append(_joined(module.out_proj.weight, module.out_proj.bias))
     biased = [module.out_proj.bias is not None] * 4
     return Projections(arrays, biased, module.head_dim, module.head_dim**-0.5)
+
+
+def read_norm(module: Any, first: bool, dim: int) -> Norm:
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    name = class_of(module).__name__
+    if eps is None or not name.endswith(("LayerNorm", "RMSNorm")):
+        raise ValueError(
+            f"The block's norm, a {name}, cannot be read. It must be a LayerNorm or an RMSNorm "
+            "with a fixed `eps`."
+        )
+    kind: Kind = "rms" if name.endswith("RMSNorm") else "layer"
+    gain, bias = getattr(module, "weight", None), getattr(module, "bias", None)
+    found = Norm(kind, "before" if first else "after", eps, gain, bias)
+    return replace(found, gain=np.full(dim, found.gain), bias=np.full(dim, found.bias))
+
+
+@torch.no_grad()
+def write_norm(module: Any, new: Norm) -> None:
+    """Its gain and bias. The eps is the config's, so another would not outlast saving."""
+    for name, values in ("weight", new.gain), ("bias", new.bias):
+        if (parameter := getattr(module, name, None)) is not None:
+            parameter.copy_(torch.tensor(values))

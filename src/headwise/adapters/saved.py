@@ -1,8 +1,10 @@
-"""What a Hugging Face checkpoint holds, and whether transformers loads a layer of it as saved."""
+"""Loading a Hugging Face checkpoint, and confirming that its layers come out as they were saved."""
 
 import json
+import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from headwise.adapters.config_fields import YOURSELF, require_known_fields
+from headwise.adapters.families import family_named
 from headwise.errors import FormatError
 from headwise.models.files import require_contents
 
@@ -25,32 +29,71 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-# Fields by which other code changes the attention. transformers ignores those it does not know.
-VARIANTS = re.compile(
-    "position_embedding_type|alibi|relative_(att|pos)|rotary|(^|_)rope|attn_logit|clip_qkv|sinks?$"
-    "|qk_?(layer_?)?norm|(sliding|attention)_window$|window_size|query_pre_attn"
-    "|(attn|attention)_(multiplier|scale|temperature|softcap)"
-)
-ROTATES = re.compile(
-    r"((use|apply|enable)_)?(rope|rotary)(_dim|_pct|_(pos\w*_)?emb(eddings?)?)?|position_embedding_type"
-)
-# Older names that transformers translates into `rope_parameters`, by the families that read them.
-ROTARY = {"rope_theta", "rope_scaling"}
-PARTIAL_ROTARY = {"gpt_neox": {"rotary_pct", "rotary_emb_base", "partial_rotary_factor"}}
 # What follows the layer's number in the names of a part's tensors. `attn.bias` is a mask.
 TENSORS = {
     "attention": r"(attention|attn|self_attn)\.(?!.*LayerNorm).*\.(weight|bias)",
     "sublayer": r"((attention|attn|self_attn)\..*|\w*(norm|ln_1)\w*)\.(weight|bias|gamma|beta)",
     "block": r"(?!(attention|attn)\.bias).*\.(weight|bias|gamma|beta)",
 }
-OFF: tuple[object, ...] = (None, False, -1, "", "none", "absolute", [], {})
 SHARED_TABLES = re.compile("relative_|rel_(emb|pos)|distance_embedding|alibi|position_bias")
 # A checkpoint may lack parts, such as a pooler, which are then allocated and filled at random.
 MAX_UNSAVED = 10**8
-YOURSELF = "If other code can load it, pass that module to from_torch."
 
 
-def read_fields(name: str) -> dict[str, Any]:
+def saved_blocks(
+    name_or_folder: str | os.PathLike[str], layers: range, part: str, at_zero: bool
+) -> tuple[Any, torch.nn.ModuleList]:
+    """The base model, and these blocks with `part` as saved. Or a `ValueError` or an `OSError`."""
+    name = os.fspath(name_or_folder)
+    looks_local = isinstance(name_or_folder, os.PathLike) or name.startswith((".", "/", "~"))
+    if looks_local or name.count("/") > 1 or Path(name).is_dir():
+        name = str(Path(name).expanduser())
+        if not any(Path(name, x).is_file() for x in ("config.json", "adapter_config.json")):
+            raise FileNotFoundError(f"there is no folder {name} with a config.json in it")
+    try:
+        return _load(name, layers, part, at_zero)
+    except (OSError, ValueError):
+        raise
+    except Exception as error:  # transformers raises many types for a bad value in a file
+        raise FormatError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def require_layer(name: str, count: int, layer: int) -> None:
+    if layer >= count:
+        raise ValueError(f"{name} has layers 0 to {count - 1}, not {layer}.")
+
+
+def _load(name: str, layers: range, part: str, at_zero: bool) -> tuple[Any, torch.nn.ModuleList]:
+    # Read as plain data first, so that any other family gets our message and not a prompt.
+    family = family_named(name, (fields := _read_fields(name)).get("model_type"))
+    require_known_fields(name, family, fields, layers, at_zero)
+    tensors = _read_headers(name, fields)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type != family.model_type:
+        raise ValueError(f"{name} loads as the unsupported model type {config.model_type!r}.")
+    require_layer(name, config.num_hidden_layers, layers[-1])
+    _require_room(name, config, tensors)
+    with torch.device("cpu") if torch.empty(0).is_meta else nullcontext():
+        model, report = AutoModel.from_pretrained(
+            name,
+            trust_remote_code=False,
+            attn_implementation="sdpa",
+            dtype=_exact_type(name, config, tensors, layers, part),
+            ignore_mismatched_sizes=True,  # so that the report names them
+            output_loading_info=True,
+        )
+    needed = {"attention": [family.attention], "sublayer": [family.attention, family.norm]}
+    for place in (f"{family.blocks}.{layer}" for layer in layers):
+        for path in needed.get(part, [""]):
+            _require_all_loaded(name, fields, report, f"{place}.{path}".rstrip("."))
+        if family.rotary and not at_zero:
+            ends = f"{place}.{family.attention}.rotary_emb.inv_freq", "model.rotary_emb.inv_freq"
+            keys = [key for key in tensors if key.endswith(ends)]
+            _require_saved_angles(name, fields, keys, model.rotary_emb.inv_freq)
+    return model, model.get_submodule(family.blocks)[layers.start : layers.stop]
+
+
+def _read_fields(name: str) -> dict[str, Any]:
     if find_adapter_config_file(name):
         raise ValueError(
             f"{name} holds an adapter, such as LoRA (adapter_config.json), which would be left "
@@ -59,48 +102,6 @@ def read_fields(name: str) -> dict[str, Any]:
     if file := _find(name, "config.json"):
         _read_json(file)
     return PretrainedConfig.get_config_dict(name)[0]
-
-
-def require_known_fields(name: str, fields: dict[str, Any], layers: range, at_zero: bool) -> None:
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if fields.get(key):
-            raise ValueError(f"{name} is quantised: its config.json has a `{key}`. {YOURSELF}")
-    for layer, heads in (fields.get("pruned_heads") or {}).items():
-        if heads and int(layer) in layers:
-            raise ValueError(
-                f"Layer {layer} of {name} has pruned heads, {heads}, which transformers cannot "
-                "load."
-            )
-    known = AutoConfig.for_model(fields["model_type"]).to_dict()
-    translated = ROTARY | PARTIAL_ROTARY.get(fields["model_type"], set())
-    for key, value in _flattened(fields, known):
-        # No rotation has an effect at position 0.
-        harmless = re.search("rotary|rope", key) if at_zero else key in translated
-        whole = key == "partial_rotary_factor" and value == 1
-        rotary = "rope_parameters" in known and (harmless or whole)
-        unused = key == "sliding_window" and fields.get("use_sliding_window") is False
-        # For most fields off is the usual state, but a rotary family's rotation is on.
-        off = value in OFF and not (
-            value is not None and "rope_parameters" in known and ROTATES.fullmatch(key)
-        )
-        if VARIANTS.search(key) and not (key in known or off or rotary or unused):
-            raise ValueError(
-                f"{name} sets {key}={value!r}, which transformers' {fields['model_type']} "
-                f"ignores, so a different layer would be run. {YOURSELF}"
-            )
-    if any(key.startswith("AutoModel") for key in fields.get("auto_map") or ()):
-        raise ValueError(
-            f"{name} defines its model in code of its own (`auto_map`), which is never run here "
-            f"and may attend differently. {YOURSELF}"
-        )
-
-
-def _flattened(fields: dict[str, Any], known: Container[str]) -> Iterator[tuple[str, Any]]:
-    """The fields, and those inside each that transformers does not read."""
-    for key, value in fields.items():
-        yield key, value
-        if isinstance(value, dict) and key not in known and key not in ROTARY:
-            yield from _flattened(value, ())
 
 
 def _weight_files(name: str, fields: dict[str, Any]) -> Iterator[Path]:
@@ -118,7 +119,7 @@ def _weight_files(name: str, fields: dict[str, Any]) -> Iterator[Path]:
         yield file
 
 
-def read_headers(name: str, fields: dict[str, Any]) -> dict[str, Tensor]:
+def _read_headers(name: str, fields: dict[str, Any]) -> dict[str, Tensor]:
     """Every saved tensor's shape and type, without its values."""
     tensors: dict[str, Tensor] = {}
     for file in _weight_files(name, fields):
@@ -136,7 +137,7 @@ def read_headers(name: str, fields: dict[str, Any]) -> dict[str, Tensor]:
     return tensors
 
 
-def require_room(name: str, config: PretrainedConfig, tensors: dict[str, Tensor]) -> None:
+def _require_room(name: str, config: PretrainedConfig, tensors: dict[str, Tensor]) -> None:
     with torch.device("meta"):
         empty = AutoModel.from_config(  # type: ignore[no-untyped-call]
             config, trust_remote_code=False, attn_implementation="sdpa"
@@ -149,7 +150,7 @@ def require_room(name: str, config: PretrainedConfig, tensors: dict[str, Tensor]
         )
 
 
-def exact_type(
+def _exact_type(
     name: str, config: PretrainedConfig, tensors: dict[str, Tensor], layers: range, part: str
 ) -> torch.dtype | str:
     """The config's type, or a finer one if that would round the part's saved weights."""
@@ -162,7 +163,7 @@ def exact_type(
     return reduce(torch.promote_types, [*declared, *types.values()]) if types else "auto"
 
 
-def require_saved_angles(name: str, fields: dict[str, Any], keys: list[str], used: Tensor) -> None:
+def _require_saved_angles(name: str, fields: dict[str, Any], keys: list[str], used: Tensor) -> None:
     """transformers drops the rotary frequencies that `keys` name, so they must be those `used`."""
     for file in _weight_files(name, fields) if keys else ():
         held = load_state_dict(file)  # mapped into memory, and read only where it is used
@@ -176,7 +177,7 @@ def require_saved_angles(name: str, fields: dict[str, Any], keys: list[str], use
                 )
 
 
-def require_all_loaded(
+def _require_all_loaded(
     name: str, fields: dict[str, Any], report: dict[str, Any], place: str
 ) -> None:
     """`report` is transformers' loading info, and `place` is the path of a module that is run."""

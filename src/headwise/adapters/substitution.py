@@ -1,18 +1,27 @@
 """Putting a recovered layer back into its Hugging Face model."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+import torch
+from transformers import PreTrainedModel
 
-from headwise.adapters.pretrained import block_path, require_layer, require_supported
+from headwise.adapters.copies import Copy
+from headwise.adapters.families import family_named
+from headwise.adapters.modules import family_of
+from headwise.adapters.projections import (
+    Projections,
+    read_norm,
+    read_projections,
+    write_norm,
+    write_projections,
+)
+from headwise.adapters.runners import AttentionRunner, choose
+from headwise.adapters.saved import require_layer
 from headwise.adapters.weights import confirmed_layer, layer_of
 from headwise.arguments import tolerance, whole
 from headwise.arrays import Array, norm, relative
-from headwise.extras import require
-from headwise.models.agreement import PROMISE
 from headwise.models.attention import Attention, unwrap
 from headwise.models.base import Model
 from headwise.models.canonical import separation
@@ -21,15 +30,9 @@ from headwise.models.layer import Layer
 from headwise.models.norms import Norm
 from headwise.models.rotary import LONGEST
 
-if TYPE_CHECKING:
-    import torch
+Host = TypeVar("Host", bound=torch.nn.Module)
 
-    from headwise.adapters.parts import AttentionPart
-    from headwise.adapters.projections import Projections
-
-Host = TypeVar("Host", bound="torch.nn.Module")
-
-CHANGE = 1e-2  # the least that is allowed: real layers come back from float32 to within 3e-3
+CHANGES = 1e-2, 0.3  # allowed by default: past a real layer's error in float32, and in any type
 QUIET = 1e-4  # the mean square of the smallest tokens on which a norm's eps is judged
 
 
@@ -45,65 +48,54 @@ def substitute(
 
     `recovered` is an `Attention` or a `Recovery`. If it has a norm it stands for the sublayer. A
     `ValueError` says so if the host's shapes would change it by more than `tol`. None allows 1%,
-    or ten times a `Recovery`'s uncertainty if that is more.
+    or a `Recovery`'s largest uncertainty if that is more.
     """
-    require("transformers", "torch")
-    from transformers import PreTrainedModel
-
-    from headwise.adapters.blocks import block_of
-    from headwise.adapters.copies import Copy
-    from headwise.adapters.parts import choose
-
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"expected a Hugging Face model, not {type(model).__name__}")
     found, name = unwrap(getattr(recovered, "model", recovered)).rounded, type(model).__name__
-    known = PROMISE * np.max(getattr(recovered, "uncertainty", 0), initial=0)
-    tol = max(CHANGE, np.nan_to_num(known, posinf=0)) if tol is None else tolerance(tol)
-    longest = min(getattr(recovered, "checked_length", 0) or LONGEST + 1, found.max_length) - 1
-    require_supported(name, model.config.model_type)
-    require_layer(name, model.config, index := whole("layer", layer, 0))
-    path = block_path(model.config.model_type, index)
+    known = np.max(getattr(recovered, "uncertainty", 0), initial=0)
+    tol = float(np.clip(known, *CHANGES)) if tol is None else tolerance(tol)
+    longest = int(min(getattr(recovered, "checked_length", 0) or LONGEST + 1, found.max_length)) - 1
+    family = family_named(name, model.config.model_type)
     twin: Any = Copy(model).module
-    block = dict(twin.base_model.named_modules()).get(path)
-    if block is None or not block_of(block):
-        raise ValueError(f"This {name} has no block of its family's own class at `{path}`.")
-    module, part = choose(block, "sublayer" if found.norm else "attention", at_zero=False)
-    assert part
-    wanted, layout = _write(found, module, part, int(longest))
-    _require_same(wanted, confirmed_layer(module, part), int(longest), tol, layout)
+    blocks = dict(twin.base_model.named_modules()).get(family.blocks, [])
+    require_layer(name, len(blocks), index := whole("layer", layer, 0))
+    if not family_of(block := blocks[index], "block") or list(blocks).count(block) > 1:
+        raise ValueError(f"Layer {index} of this {name} is of another class, or is used twice.")
+    module, runner = choose(block, "sublayer" if found.norm else "attention", at_zero=False)
+    assert runner
+    wanted, layout = _write(found, module, runner, longest)
+    _require_same(wanted, confirmed_layer(module, runner), longest, tol, layout)
     result: Host = twin
     return result
 
 
-def _write(found: Layer, module: Any, part: AttentionPart, longest: int) -> tuple[Layer, str]:
+def _write(found: Layer, module: Any, runner: AttentionRunner, longest: int) -> tuple[Layer, str]:
     """Gives `found` with its heads in the host's order, and the host's layout in words."""
-    from headwise.adapters.blocks import read_norm, write_norm
-    from headwise.adapters.parts import SublayerPart
-    from headwise.adapters.projections import read_projections, write_projections
-
-    own, old = layer_of(module, part), read_projections(part.family, part.attention(module))
+    own, old, positions = (
+        layer_of(module, runner),
+        read_projections(runner, module),
+        runner.positions,
+    )
     _require_kind(found, own, old)
-    angles = part.positions.angles if part.positions else None
+    angles = positions.angles if positions else None
     shape = Shape(len(old.arrays[0]) // len(old.arrays[1]), old.width, angles)
     wanted = arranged(found, own, shape)
     Q, K, V, out = to_projections(wanted, shape, longest)
-    Q /= old.scale * (part.positions.gains(len(Q), old.width) if part.positions else 1)
+    Q /= old.scale * (positions.gains(len(Q), old.width) if positions else 1)
     if not old.biased[3]:  # the values' bias can give the offset instead
         columns = out[:, :-1].reshape(len(out), -1, shape.group, old.width).sum(axis=2)
         V[:, -1] = np.linalg.lstsq(columns.reshape(len(out), -1), out[:, -1])[0]
-    if isinstance(part, SublayerPart) and found.norm and found.norm.where == "after":
-        write_norm(part.norm(module), found.norm)
-    elif isinstance(
-        part, SublayerPart
-    ):  # the host's norm stays, but a gain of zero would be a loss
-        gained = read_norm(part.norm(module), True, found.dim)
-        write_norm(
-            part.norm(module), gained := replace(gained, gain=gained.gain + (gained.gain == 0))
-        )
-        Q, K, V = map(_behind, [gained] * 3, (Q, K, V), old.biased)
-        if np.trace(found.skip) < found.dim / 2:  # it was recovered without the residual
-            wanted = replace(wanted, skip=found.skip + np.eye(found.dim))
-    write_projections(part.family, part.attention(module), replace(old, arrays=[Q, K, V, out]))
+    if new := found.norm:
+        host_norm = module.get_submodule(runner.family.norm)
+        if new.where == "before":  # the host's stays, but a gain of zero would be a loss
+            new = read_norm(host_norm, True, found.dim)
+            new = replace(new, gain=new.gain + (new.gain == 0))
+            Q, K, V = map(_behind, [new] * 3, (Q, K, V), old.biased)
+            if np.trace(found.skip) < found.dim / 2:  # it was recovered without the residual
+                wanted = replace(wanted, skip=found.skip + np.eye(found.dim))
+        write_norm(host_norm, new)
+    write_projections(runner.family, runner.attention(module), replace(old, arrays=[Q, K, V, out]))
     layout = f"The host's heads have a width of {old.width}"
     layout += f", and {shape.group} of them share their keys and values" * (shape.group > 1)
     layout += ". It turns them by its own rotary angles" * (angles is not None)
@@ -112,12 +104,14 @@ def _write(found: Layer, module: Any, part: AttentionPart, longest: int) -> tupl
 
 def _behind(gained: Norm, array: Array, biased: bool) -> Array:
     """A projection of plain normalised tokens, as one of this norm's output."""
-    weight = array[:, :-1] / gained.gain
-    bias = array[:, -1] - weight @ gained.bias
-    # The mean that a LayerNorm's own bias gives its output can stand in for a missing bias.
-    if not biased and gained.kind == "layer" and (shift := np.sum(gained.bias / gained.gain)):
-        weight += np.outer(bias / shift, 1 / gained.gain)
-    return np.column_stack([weight, bias])
+    weight, ones = array[:, :-1] / gained.gain, 1 / gained.gain
+    # A LayerNorm leaves the direction `ones` free. It can stand in for a missing bias, and else
+    # keeps the weights small where a gain is.
+    if gained.kind == "layer" and not biased and (shift := ones @ gained.bias):
+        weight += np.outer((array[:, -1] - weight @ gained.bias) / shift, ones)
+    elif gained.kind == "layer":
+        weight -= np.outer(weight @ ones / (ones @ ones), ones)
+    return np.column_stack([weight, array[:, -1] - weight @ gained.bias])
 
 
 def _require_kind(found: Layer, own: Layer, projections: Projections) -> None:
@@ -139,6 +133,11 @@ def _require_kind(found: Layer, own: Layer, projections: Projections) -> None:
         )
     if (a := found.norm) and (b := own.norm) and (a.kind, a.where) != (b.kind, b.where):
         raise ValueError(f"The recovered model has the norm {a}, and the host has {b}.")
+    if found.max_length not in (np.inf, own.max_length):
+        raise ValueError(
+            f"The recovered layer has a sliding window, or changes its angles, past "
+            f"{found.max_length:,} tokens, and the host's does not."
+        )
     if found.of_block and (own.offset.any() or any(projections.biased[2:])):
         raise ValueError(
             "A model recovered from a whole block lacks the attention's constant offset, and the "
@@ -151,12 +150,12 @@ def _require_same(wanted: Layer, written: Layer, longest: int, tol: float, layou
     pairs = list(zip(wanted.heads, written.heads, strict=True))
     size = max(head.v.norm for head in wanted.heads)
     scores = (separation(a, b, longest) * min(a.strength or 1, 1) * a.v.norm for a, b in pairs)
-    changes = {
+    shaped = {
         "a head's scores": relative(max(scores), size),
         "a head's values": relative(max(norm(a.v.dense() - b.v.dense()) for a, b in pairs), size),
-        "its skip": relative(norm(wanted.skip - written.skip), size),
         "its offset": relative(norm(wanted.offset - written.offset), size + norm(wanted.offset)),
     }
+    changes = shaped | {"its skip": relative(norm(wanted.skip - written.skip), size)}
     if (a := wanted.norm) and (b := written.norm):
         quietest = QUIET + np.mean(written.offset**2) * (b.where == "after")
         changes["its norm's eps"] = abs(a.eps - b.eps) / (b.eps + quietest)
@@ -165,5 +164,5 @@ def _require_same(wanted: Layer, written: Layer, longest: int, tol: float, layou
     if not changes[name] <= tol:
         raise ValueError(
             f"The recovered model does not fit the host: {name} would change by "
-            f"{changes[name]:.1e}, and tol is {tol:.1e}. {layout}."
+            f"{changes[name]:.1e}, and tol is {tol:.1e}." + f" {layout}." * (name in shaped)
         )

@@ -6,15 +6,15 @@ from itertools import chain
 from statistics import median_high
 
 import numpy as np
+import torch
+from transformers import AutoTokenizer
 
-from headwise.adapters.pretrained import block_in, saved_model
-from headwise.arguments import whole
+from headwise.adapters.saved import saved_blocks
+from headwise.arguments import MAX_CHARACTERS, whole
 from headwise.arrays import Array
-from headwise.extras import require
 
 SHORTEST, LONGEST = 3, 256  # of a sequence. Fewer tokens do not determine the heads.
 MAX_TOKENS = 100_000
-MAX_CHARACTERS = 20 * MAX_TOKENS  # known before the texts are cut into tokens
 BATCH_TOKENS = 4096
 
 
@@ -27,13 +27,9 @@ def activations(
     and a sequence that is left short goes on with the next text, so none holds padding. Blank
     texts are left out, and the rest may hold 100,000 tokens.
     """
-    require("transformers", "torch")
-    import torch
-    from transformers import AutoTokenizer
-
     texts = _checked(texts)
     layer = whole("layer", layer.start if isinstance(layer, range) else layer, 0)
-    model = saved_model(name, range(layer + 1), "block", at_zero=False)
+    model, blocks = saved_blocks(name, range(layer + 1), "block", at_zero=False)
     if model.main_input_name != "input_ids":
         raise ValueError(f"{name} takes no text. Pass sequences of your own as `inputs`.")
     folder = os.path.expanduser(name)  # noqa: PTH111 (a name on the hub is no path)
@@ -45,7 +41,7 @@ def activations(
 
     seen = []
     model.to(torch.promote_types(model.dtype, torch.float32))  # half precision is slow on a CPU
-    block_in(model, layer).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    blocks[-1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     with torch.inference_mode():
         for batch in torch.split(ids, BATCH_TOKENS // ids.shape[1]):
             model(input_ids=batch)

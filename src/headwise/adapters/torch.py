@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from copy import copy
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
+from headwise.adapters.choices import is_zero, part_name
+from headwise.adapters.copies import Copy
+from headwise.adapters.modules import class_of, require_self_contained
+from headwise.adapters.positions import EVERY
+from headwise.adapters.runners import AttentionRunner, StackRunner, choose, drop_shortcut
+from headwise.adapters.settings import InType, plain_settings
+from headwise.adapters.trial import require_independent, require_same, restored
 from headwise.arguments import readout_vector, real_array, whole
 from headwise.arrays import Array, dots
 from headwise.errors import OracleError
-from headwise.extras import require
 
-if TYPE_CHECKING:
-    import torch
+Forward = Callable[[Any, torch.Tensor], Any]
 
-    from headwise.adapters.parts import AttentionPart, StackPart
-    from headwise.models.attention import Attention
-
-    Forward = Callable[[Any, torch.Tensor], Any]
-
-PARTS = ("attention", "sublayer", "block")
 REAL_TOKENS = (
     "A target takes real-valued tokens (batch, n, dim), so pass the layers that follow the "
     "embedding."
@@ -56,13 +55,9 @@ def from_torch(
         part: of a supported block, "attention", "sublayer" or "block". None is the whole module.
         call: `call(module, x)` runs the copy, for a forward that needs a mask or other arguments.
     """
-    require("torch")
-    from headwise.adapters.families import library_class, require_self_contained
-    from headwise.adapters.parts import choose
-
     at_zero = is_zero(positions)
     part = None if part is None else part_name(part)
-    library_class(module)  # refuses anything but a torch module
+    class_of(module)  # refuses anything but a torch module
     if call is not None and not callable(call):
         raise TypeError(f"call must be a function of a module and tokens, not {call!r}")
     module, known = (module, None) if call else choose(module, part, at_zero)
@@ -74,8 +69,7 @@ def from_torch(
     if not (known or call):
         require_self_contained(module)
     dim = None if dim is None or known else whole("dim", dim, 1)
-    dtype = None if dtype is None else float_type(dtype)
-    return TorchOracle(module, known, readout, dtype, dim, call=call)
+    return TorchOracle(module, known, readout, float_type(dtype), dim, call=call)
 
 
 class TorchOracle:
@@ -84,40 +78,35 @@ class TorchOracle:
     def __init__(
         self,
         original: torch.nn.Module,
-        part: AttentionPart | StackPart | None,
+        runner: AttentionRunner | StackRunner | None,
         readout: ArrayLike | None,
         dtype: torch.dtype | None,
         dim: int | None = None,
         device: torch.device | None = None,
         call: Forward | None = None,
     ) -> None:
-        import torch
-
-        from headwise.adapters.copies import Copy
-        from headwise.adapters.settings import plain_settings
-
         tensors = (*original.parameters(), *original.buffers())
         if any(x.is_meta for x in tensors):
             raise ValueError("The module has weights on the meta device, which holds no values.")
         like = next((x for x in tensors if x.is_floating_point()), torch.empty(0, device="cpu"))
-        self._part, self._call, self._own, self.device = part, call, like.dtype, like.device
-        positions = part.positions if part else None
+        self.runner, self._call, self._own, self.device = runner, call, like.dtype, like.device
+        positions = runner.positions if runner else None
         self.at_position_zero = bool(positions and positions.at_zero)
         if positions and like.dtype == torch.float64:
             dtype = dtype or like.dtype  # these families cast to float32 for angles and in norms
         self._asked: torch.dtype | None = None
-        self._default = None if part else torch.get_default_dtype()
+        self._default = None if runner else torch.get_default_dtype()
         self._readout = None if readout is None else real_array("readout", readout)
         self._per_position: bool | None = None  # whether the module gives every position's output
         self._every = False  # and whether this oracle does
-        self.dim = part.dim if part else dim or _input_width(original)
+        self.dim = runner.dim if runner else dim or _input_width(original)
         with torch.inference_mode(False), torch.no_grad(), plain_settings(like.device):
             copied = Copy(original)
             self._module, self._compiled = copied.module, copied.compiled
             X = self._confirm_copy(original)
             copied.prepare(dtype, device)
             self._asked, self.device = dtype, device or like.device
-            if dtype in (torch.float32, torch.float64) and not part:
+            if dtype in (torch.float32, torch.float64) and not runner:
                 self._default = dtype  # for the tensors that a forward makes without naming a type
             if X is not None:
                 self._confirm_prepared(original, X)
@@ -134,36 +123,14 @@ class TorchOracle:
 
     def every_position(self) -> TorchOracle:
         """The same layer, with answers (batch, n, k), or (batch, 1, k) if it gives no more."""
-        from headwise.adapters.blocks import drop_keep_last
-
-        twin = self._twin(None)
+        twin = self.in_type(None)
         twin._every = True
-        drop_keep_last(twin._module)
+        drop_shortcut(twin._module)
         return twin
-
-    @property
-    def is_one_layer(self) -> bool:
-        """Whether it is one supported layer or block, with nothing round it."""
-        from headwise.adapters.parts import AttentionPart
-
-        return isinstance(self._part, AttentionPart)
-
-    def layers(self) -> list[Attention]:
-        """The true attention of each block whose weights can be read. No learner may call this."""
-        from headwise.adapters.weights import layers_in
-
-        return layers_in(self, self.every_position()._module, self._readout)
 
     def in_type(self, dtype: object) -> TorchOracle:
         """The same layer, with its weights converted to another type, and computing in it."""
-        return self._twin(float_type(dtype))
-
-    def _twin(self, dtype: torch.dtype | None) -> TorchOracle:
-        import torch
-
-        from headwise.adapters.copies import Copy
-
-        twin = copy(self)
+        twin, dtype = copy(self), float_type(dtype)
         with torch.inference_mode(False):
             converted = Copy(self._module)
             converted.prepare(dtype, None)
@@ -174,16 +141,10 @@ class TorchOracle:
 
     def run(self, X: Array, forward: Forward | None = None) -> Any:
         """The output as a tensor, or what `forward(copy, tokens)` returns."""
-        import torch
-
         with torch.inference_mode():
             return self._run(self._module, X, forward)
 
     def _run(self, module: torch.nn.Module, X: Array, forward: Forward | None = None) -> Any:
-        import torch
-
-        from headwise.adapters.settings import InType, plain_settings
-
         forward = forward or self._forward
         with (
             plain_settings(self.device, self._default, self._compiled),
@@ -193,22 +154,18 @@ class TorchOracle:
             return forward(module, torch.tensor(X, dtype=dtype, device=self.device))
 
     def _try(self, module: torch.nn.Module, X: Array, forward: Forward | None = None) -> Any:
-        from headwise.adapters.trial import restored
-
         with restored(module, self.device):
             return self._run(module, X, forward)
 
     def _confirm_copy(self, original: torch.nn.Module) -> Array | None:
         """The tokens on which the copy was confirmed, or None if the original runs on none."""
-        from headwise.adapters.trial import require_same
-
         sizes = {n for x in original.parameters() for n in x.shape[-2:]}
         for width in [self.dim] if self.dim else sorted(sizes):
             X = np.random.default_rng(0).standard_normal((2, 3, width))
             try:
                 output = self._try(original, X)
             except Exception as error:
-                if not self._part:
+                if not self.runner:
                     continue  # `recover` reports this, with the shape of its own query
                 raise ValueError(
                     f"Called as its family is, the module raises {error!r}. Look for a hook, or "
@@ -231,20 +188,16 @@ class TorchOracle:
         raise ValueError(f"This module takes token ids. {REAL_TOKENS}")
 
     def _confirm_prepared(self, original: torch.nn.Module, X: Array) -> None:
-        from headwise.adapters.trial import require_independent, restored
-
         with restored(self._module, self.device):
             require_independent(original, self.device, partial(self._run, self._module, X))
         self._per_position = None  # the trial's width may have been a guess
-        if self._part:
+        if self.runner:
             readout_vector(self._readout, self._try(self._module, X).shape[-1])
-            self._part.finish_copy(self._module, partial(self._try, self._module, X))
+            self.runner.finish_copy(self._module, partial(self._try, self._module, X))
 
     def _forward(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
-        from headwise.adapters.families import EVERY
-
-        if self._part:
-            return self._part(module, x, EVERY) if self._every else self._part(module, x)[:, 0]
+        if self.runner:
+            return self.runner(module, x, EVERY) if self._every else self.runner(module, x)[:, 0]
         y = self._plain(module, x)
         if self._per_position is None:
             # (batch, n) may be a scalar at every position, or a vector that is n wide by chance.
@@ -263,8 +216,6 @@ class TorchOracle:
         return self._call(module, x) if self._call else module(x)
 
     def _plain(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
-        import torch
-
         y = self._called(module, x)
         output = y[0] if isinstance(y, tuple | list) else y
         if not isinstance(output, torch.Tensor):
@@ -290,26 +241,9 @@ def _has_norm(module: torch.nn.Module, width: int) -> bool:
     return any(p.shape == (width,) for norm in norms for p in norm.parameters())
 
 
-def is_module(found: object) -> TypeGuard[torch.nn.Module]:
-    torch = sys.modules.get("torch")  # whoever made a module has imported it
-    return torch is not None and isinstance(found, torch.nn.Module)
-
-
-def is_zero(positions: object) -> bool:
-    if positions not in (None, "zero"):
-        raise ValueError(f'positions must be None or "zero", not {positions!r}')
-    return positions == "zero"
-
-
-def part_name(part: object) -> str:
-    if part not in PARTS:
-        raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
-    return str(part)
-
-
-def float_type(dtype: object) -> torch.dtype:
-    import torch
-
+def float_type(dtype: object) -> torch.dtype | None:
+    if dtype is None:
+        return None
     names = ("float64", "float32", "float16", "bfloat16")
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     if name not in names:

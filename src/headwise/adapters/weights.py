@@ -1,16 +1,18 @@
 """The true model, read from a layer's weights. For comparison only: no learner imports this."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 
-from headwise.adapters.pretrained import block_in, saved_model
-from headwise.adapters.torch import TorchOracle, is_zero, part_name
+from headwise.adapters.choices import is_zero, part_name
+from headwise.adapters.modules import family_of, unsupported
+from headwise.adapters.projections import read_norm, read_projections
+from headwise.adapters.runners import AttentionRunner, SublayerRunner, choose
+from headwise.adapters.torch import TorchOracle
 from headwise.arguments import readout_vector, whole
 from headwise.arrays import Array
 from headwise.extras import require
@@ -19,11 +21,6 @@ from headwise.models.folding import with_norm
 from headwise.models.layer import Layer
 from headwise.models.projections import from_projections
 from headwise.models.rotary import LONGEST
-
-if TYPE_CHECKING:
-    import torch
-
-    from headwise.adapters.parts import AttentionPart
 
 # Both sides compute in float64. This leaves room for scores of 1e7, which magnify its rounding.
 TOLERANCE = 1e-8
@@ -50,14 +47,13 @@ def read_weights(
     `ValueError`. If the layer has a sliding window, or changes its angles past some length, the
     result refuses longer sequences.
     """
-    require("torch")
-    from headwise.adapters.families import unsupported
-    from headwise.adapters.parts import SublayerPart, choose
-
     part, at_zero = part_name(part), is_zero(positions)
     if isinstance(module_or_name, str | os.PathLike):
+        require("transformers")
+        from headwise.adapters.saved import saved_blocks
+
         layers = range(whole("layer", layer, 0), layer + 1)
-        module = block_in(saved_model(module_or_name, layers, part, at_zero), layer)
+        _host, (module,) = saved_blocks(module_or_name, layers, part, at_zero)
     elif layer != 0:
         raise ValueError("`layer` goes with a model's name or folder; a module is one layer")
     else:
@@ -65,7 +61,7 @@ def read_weights(
     module, known = choose(module, "sublayer" if part == "block" else part, at_zero)
     if not known:
         raise unsupported(module, "The weights of any other cannot be read.")
-    if part == "block" and isinstance(known, SublayerPart) and not known.norm_first:
+    if part == "block" and not known.family.norm_first(module):
         raise ValueError(
             "This block has its norms after the residuals, so no attention half can be told from "
             'its network. Use part="sublayer" (--part sublayer).'
@@ -78,16 +74,14 @@ def read_weights(
     return wrap(read, scalar=False) if vector is None else wrap(read.projected(vector[:, None]))
 
 
-def confirmed_layer(module: torch.nn.Module, part: AttentionPart) -> Layer:
-    import torch
-
-    oracle = TorchOracle(module, part, None, torch.float64, device=torch.device("cpu"))
-    longest = part.positions.max_length if part.positions else np.inf
+def confirmed_layer(module: torch.nn.Module, runner: AttentionRunner) -> Layer:
+    oracle = TorchOracle(module, runner, None, torch.float64, device=torch.device("cpu"))
+    longest = runner.positions.max_length if runner.positions else np.inf
     rng, scales = np.random.default_rng(0), np.array(SCALES)[:, None, None]
-    trials = [scales * rng.standard_normal((3, int(min(n, longest)), part.dim)) for n in LENGTHS]
+    trials = [scales * rng.standard_normal((3, int(min(n, longest)), runner.dim)) for n in LENGTHS]
     # This comes first, since pruning and `weight_norm` bring `weight` up to date in a forward pass.
     answers = [oracle(X) for X in trials]
-    read: Layer = oracle.run(trials[0], lambda copy, _: layer_of(copy, part))
+    read: Layer = oracle.run(trials[0], lambda copy, _: layer_of(copy, runner))
     for X, expected in zip(trials, answers, strict=True):
         _confirm(read(X), expected)
     return read
@@ -106,12 +100,8 @@ def _confirm(found: Array, expected: Array) -> None:
         )
 
 
-def layer_of(module: torch.nn.Module, part: AttentionPart) -> Layer:
-    from headwise.adapters.blocks import read_norm
-    from headwise.adapters.parts import SublayerPart
-    from headwise.adapters.projections import read_projections
-
-    found, positions = read_projections(part.family, part.attention(module)), part.positions
+def layer_of(module: torch.nn.Module, runner: AttentionRunner) -> Layer:
+    found, positions = read_projections(runner, module), runner.positions
     turning = None if positions is None or positions.at_zero else positions
     Q, K, V, out = found.arrays
     layer = from_projections(
@@ -119,10 +109,11 @@ def layer_of(module: torch.nn.Module, part: AttentionPart) -> Layer:
         len(Q) // found.width,
         scale=found.scale,
         angles=turning.angles if turning else None,
-        residual=isinstance(part, SublayerPart),
+        residual=isinstance(runner, SublayerRunner),
     )
-    if isinstance(part, SublayerPart):
-        layer = with_norm(layer, read_norm(part.norm(module), part.norm_first, part.dim))
+    if isinstance(runner, SublayerRunner):
+        norm, first = module.get_submodule(runner.family.norm), runner.family.norm_first(module)
+        layer = with_norm(layer, read_norm(norm, first, runner.dim))
     if positions:
         return replace(layer, at_position_zero=positions.at_zero, max_length=positions.max_length)
     return layer
@@ -130,18 +121,21 @@ def layer_of(module: torch.nn.Module, part: AttentionPart) -> Layer:
 
 def layers_in(oracle: TorchOracle, module: torch.nn.Module, readout: Any) -> list[Attention]:
     """The attention that can be read in a module of the oracle's architecture, block by block."""
-    from headwise.adapters.blocks import block_of
-    from headwise.adapters.parts import AttentionPart
 
     def read(block: torch.nn.Module, part: str, readout: ArrayLike | None = None) -> Attention:
-        kind = block_of(block)
+        kind = family_of(block, "block")
         part = "sublayer" if part == "block" and kind and not kind.norm_first(block) else part
         positions = "zero" if oracle.at_position_zero else None
         return read_weights(block, readout=readout, part=part, positions=positions)
 
     try:
-        if isinstance(oracle._part, AttentionPart):
-            return [read(module, oracle._part.name, readout)]
-        return [read(x, "block") for x in module.modules() if block_of(x)]
+        if isinstance(oracle.runner, AttentionRunner):
+            return [read(module, oracle.runner.part, readout)]
+        return [read(x, "block") for x in module.modules() if family_of(x, "block")]
     except (TypeError, ValueError):  # a hook or a patch makes it compute something else
         return []
+
+
+def true_layers(oracle: TorchOracle) -> list[Attention]:
+    """The oracle's own. No learner may call this."""
+    return layers_in(oracle, oracle.every_position()._module, oracle._readout)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headwise.adapters.torch import TorchOracle
+from headwise.adapters.choices import is_torch_oracle
 from headwise.arrays import Array
 from headwise.auditing.heads import head_errors, merit
 from headwise.auditing.plans import Plan
@@ -74,7 +74,7 @@ class Imitator:
         """The target's architecture, or None if it has to be guessed."""
         from headwise.adapters.students import blank_of
 
-        if not isinstance(oracle := self._target.fullest, TorchOracle):
+        if not is_torch_oracle(oracle := self._target.fullest):
             return None
         ordinary = self._referee.ordinary
         X = ordinary.draw(2, ordinary.length, np.random.default_rng(self._seed))

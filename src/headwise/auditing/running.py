@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import headwise
-from headwise.adapters.torch import TorchOracle, from_torch, is_module
+from headwise.adapters.choices import is_module, is_torch_oracle
 from headwise.arguments import Seed, optional_whole, run_seed, tokens
 from headwise.arrays import Array
 from headwise.auditing import cost
@@ -78,7 +78,7 @@ def audit(
         tell: gets the cost before any query, and then each finding. None prints to stderr.
     """
     started = time.perf_counter()
-    oracle = from_torch(oracle, dim=dim) if is_module(oracle) else oracle
+    oracle = headwise.from_torch(oracle, dim=dim) if is_module(oracle) else oracle
     dim = Gateway(oracle, dim).domain.dim
     if not isinstance(block, bool | None):
         raise TypeError(f"block must be True, False or None, not {block!r}")
@@ -141,7 +141,7 @@ def _device(device: object, oracle: Oracle) -> object:
     require("torch", extra="audit")
     from headwise.imitation.student import usable_device
 
-    own = oracle.device if isinstance(oracle, TorchOracle) else "cpu"
+    own = oracle.device if is_torch_oracle(oracle) else "cpu"
     return usable_device(own if device is None else device)
 
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from headwise.adapters.torch import TorchOracle
+from headwise.adapters.choices import is_torch_oracle
 from headwise.arrays import Array
 from headwise.auditing.serving import Sent, Served, rounding_to
 from headwise.auditing.settings import Setting
@@ -94,14 +94,16 @@ class Target:
     @cached_property
     def truth(self) -> list[Attention]:
         """Its attention layers, where the weights can be read. They only score the methods."""
-        if isinstance(self.oracle, TorchOracle):
-            return self.oracle.layers()
+        if is_torch_oracle(self.oracle):
+            from headwise.adapters.weights import true_layers
+
+            return true_layers(self.oracle)
         return [self.oracle] if isinstance(self.oracle, Attention) else []
 
     @property
     def whole_truth(self) -> Attention | None:
         """The one layer that an exact method would find, if nothing else surrounds it."""
-        alone = not isinstance(self.oracle, TorchOracle) or self.oracle.is_one_layer
+        alone = not is_torch_oracle(self.oracle) or hasattr(self.oracle.runner, "family")
         return self.truth[0] if alone and self.truth else None
 
     def _layer(self, dtype: str | None, last: bool) -> Oracle:

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+import headwise
+from headwise.adapters.choices import is_module, is_zero, part_name
 from headwise.adapters.onnx import from_onnx
-from headwise.adapters.pretrained import from_pretrained
-from headwise.adapters.torch import from_torch, is_module, is_zero, part_name
-from headwise.adapters.weights import read_weights
 from headwise.arguments import dimension
 from headwise.cli.scripts import Runner, named_in_script, run_script
 from headwise.models.base import Model
@@ -90,7 +89,7 @@ def file_of(target: str) -> Path:
 def open_target(target: str, dim: int | None, choice: Choice) -> Oracle:
     if kind_of(target) == "pretrained":
         layer, part = 0 if choice.layer is None else choice.layer, choice.part or "attention"
-        return from_pretrained(
+        return headwise.from_pretrained(
             target, layer, part=part, dtype=choice.dtype, positions=choice.positions
         )
     if choice.layer is not None:
@@ -119,7 +118,7 @@ def open_pair(
     read = choice.matching(stored) if stored else choice
 
     def weights(source: Any, layer: Any, part: str) -> Stored:
-        return read_weights(
+        return headwise.read_weights(
             source, layer, part=read.part or part, positions=read.positions
         )._stored()
 
@@ -156,16 +155,16 @@ def _oracle(found: Any, dim: int | None, choice: Choice) -> Oracle:
     if not is_module(found):
         oracle: Oracle = found
         return oracle
-    return from_torch(
+    return headwise.from_torch(
         found, part=choice.part, dtype=choice.dtype, positions=choice.positions, dim=dim
     )
 
 
 def _whole(module: Any) -> str:
     """The part that is all of a module."""
-    from headwise.adapters.blocks import block_of
+    from headwise.adapters.modules import family_of
 
-    return "block" if block_of(module) else "attention"
+    return "block" if family_of(module, "block") else "attention"
 
 
 def _refuse_torch_options(choice: Choice) -> None:

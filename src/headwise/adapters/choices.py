@@ -1,0 +1,35 @@
+"""What the rest of headwise needs to know of torch targets, without importing torch."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, TypeGuard
+
+if TYPE_CHECKING:
+    import torch
+
+    from headwise.adapters.torch import TorchOracle
+
+PARTS = ("attention", "sublayer", "block")
+
+
+def is_module(found: object) -> TypeGuard[torch.nn.Module]:
+    torch = sys.modules.get("torch")  # whoever made a module has imported it
+    return torch is not None and isinstance(found, torch.nn.Module)
+
+
+def is_torch_oracle(found: object) -> TypeGuard[TorchOracle]:
+    adapter = sys.modules.get("headwise.adapters.torch")
+    return adapter is not None and isinstance(found, adapter.TorchOracle)
+
+
+def is_zero(positions: object) -> bool:
+    if positions not in (None, "zero"):
+        raise ValueError(f'positions must be None or "zero", not {positions!r}')
+    return positions == "zero"
+
+
+def part_name(part: object) -> str:
+    if part not in PARTS:
+        raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
+    return str(part)
