@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import run
-from reference import oracle, weights
+from oracles import oracle, weights
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,7 +53,9 @@ def test_commands_succeed(page, tmp_path, monkeypatch):
 
 def test_the_tests_named_in_the_map_of_the_paper_exist():
     named = re.findall(r"`(test_\w+)`", (ROOT / "docs" / "paper.md").read_text(encoding="utf-8"))
-    source = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "tests").glob("*.py"))
+    source = "".join(
+        file.read_text(encoding="utf-8") for file in (ROOT / "tests").rglob("test_*.py")
+    )
     assert named
     assert [name for name in named if f"def {name}(" not in source] == []
 

@@ -1,40 +1,38 @@
 """The import rules of docs/architecture.md."""
 
 import ast
+import re
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 import headwise
+from headwise.parts import PARTS
 from headwise.recovery.methods import DEFAULTS
 
 SOURCE = Path(headwise.__file__).parent
-LEAVES = {"arguments", "arrays", "errors", "extras", "precision", "progress", "tables"}
+FILES = sorted(SOURCE.rglob("*.py"))
+LEAVES = {"arguments", "arrays", "errors", "extras", "precision", "progress", "reasons", "tables"}
+LEAVES |= {"version"}
+CORE = {"models", "oracle", "probing"}
 # What each folder may import beside the leaves. It names only earlier ones, so there is no cycle.
 ALLOWED = {
     "models": set(),
-    "oracle": {"models"},
+    "oracle": set(),
     "adapters": {"models"},
-    "probing": {"models", "oracle"},
-    "least_squares": {"models", "oracle", "probing"},
-    "learners": {"models", "oracle", "probing", "least_squares"},
-    "checking": {"models", "oracle", "probing", "least_squares"},
-    "recovery": {"models", "oracle", "probing", "learners", "checking"},
+    "probing": {"oracle"},
+    "least_squares": CORE,
+    "learners": CORE | {"least_squares"},
+    "checking": CORE | {"least_squares"},
+    "parts": CORE | {"learners", "checking"},
+    "recovery": CORE | {"learners", "checking", "parts"},
     "sweeping": {"models", "oracle", "learners", "recovery"},
-    "paper": {"models", "oracle", "probing", "learners", "checking", "recovery", "sweeping"},
+    "paper": CORE | {"learners", "checking", "recovery", "sweeping"},
     "imitation": set(),
-    "auditing": {"models", "oracle", "adapters", "probing", "learners", "recovery", "imitation"},
-    "cli": {
-        "models",
-        "oracle",
-        "adapters",
-        "learners",
-        "checking",
-        "recovery",
-        "sweeping",
-        "paper",
-        "auditing",
-    },
+    "auditing": {"models", "oracle", "adapters", "learners", "parts", "recovery", "imitation"},
+    "cli": CORE | {"adapters", "learners", "checking", "recovery", "sweeping", "paper", "auditing"},
 }
 
 
@@ -66,12 +64,45 @@ def test_a_folder_imports_only_what_it_may(folder):
 
 
 def test_leaves_import_only_leaves():
-    # An error holds a Recovery, which `errors` imports for its annotations alone.
-    above = {leaf: parts_used(SOURCE / f"{leaf}.py") - LEAVES for leaf in LEAVES}
-    assert {leaf: used for leaf, used in above.items() if used} == {"errors": {"recovery"}}
+    assert set().union(*(parts_used(SOURCE / f"{leaf}.py") for leaf in LEAVES)) <= LEAVES
 
 
-@pytest.mark.parametrize("folder", ["probing", "least_squares", "learners", "checking"])
+def test_no_import_circle_even_for_annotations_or_inside_a_function():
+    files = {".".join(x.relative_to(SOURCE.parent).with_suffix("").parts): x for x in FILES}
+    files = {name.removesuffix(".__init__"): file for name, file in files.items()}
+
+    def modules(file):
+        return {name if name in files else name.rpartition(".")[0] for name in imports(file)}
+
+    TopologicalSorter({name: modules(file) for name, file in files.items()}).prepare()
+
+
+def test_no_two_classes_share_a_name():
+    nodes = [node for file in FILES for node in ast.parse(file.read_text(encoding="utf-8")).body]
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_part_is_named_outside_its_table():
+    own = tuple(f"{part.__module__}." for part in PARTS)
+    users = {x for x in FILES if any(name.startswith(own) for name in imports(x))}
+    outside = {x.relative_to(SOURCE).as_posix() for x in users if SOURCE / "parts" not in x.parents}
+    # `recover_from_block` is the one entry point for a single part, and an audit calls it too.
+    assert outside == {"recovery/tasks.py", "auditing/exact.py"}
+
+
+def test_no_message_is_read_back():
+    parsing = re.compile(r"str\((error|setback|reason)\)\.|error\.args|\bin str\(")
+    assert [x.name for x in FILES if parsing.search(x.read_text(encoding="utf-8"))] == []
+
+
+def test_the_tests_mirror_the_source_and_do_not_import_each_other():
+    tests = Path(__file__).parent
+    assert {x.parent.name for x in tests.glob("*/test_*.py")} <= ALLOWED.keys()
+    assert not [name for name in imports(tests) if name.startswith("test_")]
+
+
+@pytest.mark.parametrize("folder", ["probing", "least_squares", "learners", "checking", "parts"])
 def test_only_an_access_leads_to_the_oracle(folder):
     banned = ("headwise.oracle.gateway", "headwise.oracle.calls.Caller", "headwise.oracle.workers")
     assert not [name for name in imports(SOURCE / folder) if name.startswith(banned)]
@@ -89,7 +120,7 @@ def test_heavy_libraries_stay_in_the_adapters_and_imitation():
 
 
 @pytest.mark.parametrize(
-    "path", ["recovery/driver.py", "recovery/run.py", "sweeping", "auditing", "checking"]
+    "path", ["recovery/driver.py", "recovery/call.py", "sweeping", "auditing", "checking"]
 )
 def test_no_method_is_named_outside_the_table(path):
     names = tuple(f".{type(method).__name__}" for method in DEFAULTS)

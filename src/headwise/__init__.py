@@ -38,6 +38,7 @@ from headwise.recovery import (
 )
 from headwise.recovery.result import Recovery
 from headwise.sweeping import sweep
+from headwise.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from headwise.adapters.pretrained import from_pretrained
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
     from headwise.adapters.torch import from_torch
     from headwise.adapters.weights import read_weights
 
-__version__ = "0.1.0"
 # These import libraries that are slow to load and optional, so they wait for their first use.
 _ADAPTERS = {
     "activations": ("texts", "transformers", "torch"),

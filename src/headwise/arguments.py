@@ -79,9 +79,7 @@ def largest_norm(value: object) -> float:
 
 
 def whole_digits(value: object) -> int:
-    if (digits := whole("digits", value, 1)) > MAX_DIGITS:
-        raise ValueError(f"digits must be at most {MAX_DIGITS}, not {digits}")
-    return digits
+    return whole("digits", value, 1, MAX_DIGITS)
 
 
 def step_size(value: object) -> float:

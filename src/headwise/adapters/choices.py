@@ -8,19 +8,12 @@ from typing import TYPE_CHECKING, TypeGuard
 if TYPE_CHECKING:
     import torch
 
-    from headwise.adapters.torch import TorchOracle
-
 PARTS = ("attention", "sublayer", "block")
 
 
 def is_module(found: object) -> TypeGuard[torch.nn.Module]:
     torch = sys.modules.get("torch")  # whoever made a module has imported it
     return torch is not None and isinstance(found, torch.nn.Module)
-
-
-def is_torch_oracle(found: object) -> TypeGuard[TorchOracle]:
-    adapter = sys.modules.get("headwise.adapters.torch")
-    return adapter is not None and isinstance(found, adapter.TorchOracle)
 
 
 def is_zero(positions: object) -> bool:

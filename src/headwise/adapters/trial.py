@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from headwise.errors import OracleError
 
-Run = Callable[[], Tensor]
+Trace = Callable[[], Tensor]
 SUSPECTS = "a hook, a patched `forward` or a custom `__deepcopy__` or `__getstate__`"
 
 
@@ -52,7 +52,7 @@ def gap(a: Tensor, b: Tensor) -> float:
     return float((a.cpu().double() - b.cpu().double()).norm())
 
 
-def require_same(original: Run, copy: Run) -> None:
+def require_same(original: Trace, copy: Trace) -> None:
     """Both start from one random state, so that dropout drops the same entries."""
     expected = original()
     try:
@@ -69,7 +69,7 @@ def require_same(original: Run, copy: Run) -> None:
         )
 
 
-def require_independent(original: nn.Module, device: torch.device, copy: Run) -> None:
+def require_independent(original: nn.Module, device: torch.device, copy: Trace) -> None:
     """The copy, now in eval mode and in its new type, must run, whatever the original's mode."""
     try:
         with restored(original, device):

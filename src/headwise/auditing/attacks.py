@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headwise.adapters.choices import is_torch_oracle
 from headwise.arrays import Array
 from headwise.auditing.heads import head_errors, merit
-from headwise.auditing.plans import Plan
 from headwise.auditing.referee import Referee
 from headwise.auditing.rows import WORKING
 from headwise.auditing.serving import Sent
 from headwise.auditing.settings import Setting
-from headwise.auditing.target import Target
+from headwise.auditing.tactics import Tactic
+from headwise.auditing.target import Target, is_torch_oracle
 from headwise.errors import without_frames
 from headwise.oracle.access import Access
 from headwise.oracle.gateway import Gateway
@@ -36,9 +35,9 @@ QUIETEST = 0.25  # on small inputs each block's output outweighs the residual, s
 
 @dataclass
 class Attack:
-    """What one plan reached."""
+    """What one tactic reached."""
 
-    plan: Plan
+    tactic: Tactic
     sent: Sent
     unasked: float  # the copy error before any answer
     rounds: list[tuple[int, int, float]] = field(default_factory=list)  # queries, steps, copy error
@@ -52,7 +51,7 @@ class Attack:
 
     @property
     def spent(self) -> bool:
-        return self.sent.queries >= self.plan.allowed
+        return self.sent.queries >= self.tactic.allowed
 
     @property
     def settled(self) -> bool:
@@ -92,19 +91,24 @@ class Imitator:
         return self._referee.copy_error(student)
 
     def attack(
-        self, setting: Setting, plan: Plan, counts: Iterable[float], steps: int, report: Reporter
+        self,
+        setting: Setting,
+        tactic: Tactic,
+        counts: Iterable[float],
+        steps: int,
+        report: Reporter,
     ) -> Attack:
         """Each round trains a new student, twice as long as the last, on its count of queries."""
         served = self._target.served(setting, stream=3)
-        attack = Attack(plan, served.sent, self.unasked)
-        rng = np.random.default_rng([self._seed, 4, plan.length])
+        attack = Attack(tactic, served.sent, self.unasked)
+        rng = np.random.default_rng([self._seed, 4, tactic.length])
         access = Gateway(served, self._target.dim, **setting.limits).access
-        seen = self._target.seen(plan.length), self._target.outputs
-        X, Y = (np.empty((0, *x), np.float32) for x in ((plan.length, access.dim), seen))
-        most = min(plan.allowed, HELD // (plan.length * access.dim + math.prod(seen)))
+        seen = self._target.seen(tactic.length), self._target.outputs
+        X, Y = (np.empty((0, *x), np.float32) for x in ((tactic.length, access.dim), seen))
+        most = min(tactic.allowed, HELD // (tactic.length * access.dim + math.prod(seen)))
         try:
             for length, count in zip(rounds_up_to(steps), counts, strict=False):
-                X, Y = self._more(access, plan, X, Y, math.ceil(min(count, most)), rng)
+                X, Y = self._more(access, tactic, X, Y, math.ceil(min(count, most)), rng)
                 attack.varied = bool(np.ptp(Y, axis=(0, 1)).any() or len(Y) == 1)
                 self._train(attack, X, Y, length, rng, report)
                 if attack.copy_error <= WORKING or attack.settled:
@@ -114,11 +118,17 @@ class Imitator:
         return attack
 
     def _more(
-        self, access: Access, plan: Plan, X: Array, Y: Array, count: int, rng: np.random.Generator
+        self,
+        access: Access,
+        tactic: Tactic,
+        X: Array,
+        Y: Array,
+        count: int,
+        rng: np.random.Generator,
     ) -> tuple[Array, Array]:
         queries, answers = [X], [Y]
-        for chunk in self._referee.ordinary.chunks(count - len(X), plan.length, rng):
-            sizes = plan.scale * QUIETEST ** rng.random((len(chunk), 1, 1))
+        for chunk in self._referee.ordinary.chunks(count - len(X), tactic.length, rng):
+            sizes = tactic.scale * QUIETEST ** rng.random((len(chunk), 1, 1))
             chunk = access.domain.project(sizes * chunk)
             queries.append(chunk.astype(np.float32))
             answers.append(access.ask(chunk).reshape(-1, *Y.shape[1:]).astype(np.float32))

@@ -10,12 +10,12 @@ import numpy as np
 
 from headwise.arrays import Array, norm, relative
 from headwise.auditing.attacks import FIRST, Attack, Imitator
-from headwise.auditing.exact import Exact, Trial
+from headwise.auditing.exact import Exact, ExactAttack
 from headwise.auditing.heads import estimated_errors, free_parameters, head_errors, merit
-from headwise.auditing.plans import Plan, plans_for
 from headwise.auditing.referee import Referee
 from headwise.auditing.rows import NEARLY, WORKING
 from headwise.auditing.settings import Setting
+from headwise.auditing.tactics import Tactic, tactics_for
 from headwise.errors import OracleError, without_frames
 from headwise.models.attention import Attention
 from headwise.models.base import attention_of
@@ -31,9 +31,9 @@ LARGE = 500_000  # parameters, past which that shrinks
 
 @dataclass
 class Evidence:
-    trial: Trial
+    trial: ExactAttack
     trial_error: float = math.inf  # the copy error of the trial's model
-    plans: list[Plan] = field(default_factory=list)
+    tactics: list[Tactic] = field(default_factory=list)
     attacks: list[Attack] = field(default_factory=list)
     error: Exception | None = None  # that kept imitation from ending
     brief: bool = False  # whether imitation got only its first rounds
@@ -96,7 +96,7 @@ class Auditor:
         found.output_change = self._change(setting)
         return found
 
-    def head_errors(self, trial: Trial) -> list[float]:
+    def head_errors(self, trial: ExactAttack) -> list[float]:
         """Those of an exact method's heads: by the true weights, where they can be read."""
         if not trial.result:
             return []
@@ -111,7 +111,7 @@ class Auditor:
         truth = self.target.whole_truth
         return head_errors(result.model, truth) if truth else estimated_errors(result, reference)
 
-    def exposed(self, trial: Trial) -> int:
+    def exposed(self, trial: ExactAttack) -> int:
         errors = self.head_errors(trial)
         # The check has confirmed every head of a model that passed, if perhaps less closely.
         return merit(errors)[0] if trial.error else len(errors)
@@ -127,15 +127,15 @@ class Auditor:
 
     def _imitate(self, imitator: Imitator, found: Evidence, limit: int, report: Reporter) -> None:
         setting, first = found.trial.setting, self.evidence[0]
-        found.plans = plans = plans_for(setting, self.target, self.referee, self.size)
-        scarce = all(plan.scarce(self.size) for plan in plans)
+        found.tactics = tactics = tactics_for(setting, self.target, self.referee, self.size)
+        scarce = all(tactic.scarce(self.size) for tactic in tactics)
         steps = self.steps
         if found is not first and first.attacks and first.copy_error > WORKING and not scarce:
             # This row can neither stop us nor give a better copy than the undefended one did.
-            plans, steps, found.brief = plans[:1], min(steps, 2 * FIRST), True
-        for plan in plans:
-            counts = self._counts(plan, limit, at_once=scarce or plan.long)
-            found.attacks.append(attack := imitator.attack(setting, plan, counts, steps, report))
+            tactics, steps, found.brief = tactics[:1], min(steps, 2 * FIRST), True
+        for tactic in tactics:
+            counts = self._counts(tactic, limit, at_once=scarce or tactic.long)
+            found.attacks.append(attack := imitator.attack(setting, tactic, counts, steps, report))
             found.error = found.error or attack.error
             if attack.copy_error <= WORKING or merit(attack.head_errors)[0]:
                 return
@@ -143,10 +143,10 @@ class Auditor:
             # A student's failure says something of the defence only if it succeeds without it.
             self._imitate(imitator, first, limit, report)
 
-    def _counts(self, plan: Plan, limit: int, at_once: bool) -> Iterator[float]:
+    def _counts(self, tactic: Tactic, limit: int, at_once: bool) -> Iterator[float]:
         """Each round's queries: from half a number a parameter, and then four times as many."""
-        count = self._student_size / 2 / plan.worth if plan.worth else math.inf
-        readable = READABLE / plan.length
+        count = self._student_size / 2 / tactic.worth if tactic.worth else math.inf
+        readable = READABLE / tactic.length
         while True:
             yield min(math.inf if at_once else min(count, readable), limit)
             count, readable = 4 * count, 2 * readable

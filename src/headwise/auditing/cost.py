@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from headwise.auditing.auditor import TIMED
-from headwise.auditing.plans import most_plans
 from headwise.auditing.referee import sequences_for
 from headwise.auditing.rows import about, counted
 from headwise.auditing.settings import Setting
+from headwise.auditing.tactics import most_tactics
 
 # Our methods give up by themselves before LEAST queries on most layers. A run that is cut short
 # says nothing, so the limit is only a backstop.
@@ -28,7 +28,7 @@ def later_limit(first: int, needed: int) -> int:
 
 def bound(settings: Sequence[Setting], limit: int, inputs: int, dim: int) -> str:
     def most(setting: Setting) -> int:
-        imitation = most_plans(setting) * (setting.within(limit) + sequences_for(dim, seen=1))
+        imitation = most_tactics(setting) * (setting.within(limit) + sequences_for(dim, seen=1))
         return inputs + 2 * TIMED + setting.within(limit) + imitation
 
     # One more run may go to finding out whether the layer is a whole block.

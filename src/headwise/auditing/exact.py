@@ -21,7 +21,7 @@ from headwise.recovery.tasks import TASKS
 
 
 @dataclass
-class Trial:
+class ExactAttack:
     """What became of one recovery. `result` is the best model, even if it did not pass."""
 
     setting: Setting
@@ -44,7 +44,7 @@ class Exact:
 
     def __init__(self, target: Target, block: bool | None, seed: int) -> None:
         self.target, self.block, self._seed = target, block, seed
-        self.trials: list[Trial] = []
+        self.trials: list[ExactAttack] = []
 
     @property
     def applies(self) -> bool:
@@ -78,7 +78,7 @@ class Exact:
         """Whether its limit bars the huge tokens that a block, or a norm after, is read with."""
         return bool(self.block or self.norm_after) and (setting.max_norm or math.inf) < SPIKES[-1]
 
-    def run(self, setting: Setting, limit: int, report: Reporter) -> Trial:
+    def run(self, setting: Setting, limit: int, report: Reporter) -> ExactAttack:
         trial = self._trial(setting, limit, bool(self.block), report)
         if self.block is None:
             again = self._trial(setting, limit, True, report) if trial.refused else None
@@ -87,9 +87,9 @@ class Exact:
         self.trials.append(trial)
         return trial
 
-    def _trial(self, setting: Setting, limit: int, block: bool, report: Reporter) -> Trial:
+    def _trial(self, setting: Setting, limit: int, block: bool, report: Reporter) -> ExactAttack:
         served = self.target.served(setting, stream=1, last=True)
-        trial, task = Trial(setting, limit, served.sent), "block" if block else "attention"
+        trial, task = ExactAttack(setting, limit, served.sent), "block" if block else "attention"
 
         def watch(now: Progress) -> None:
             trial.past_probe |= now.stage != "probe"

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from headwise.auditing import advice, prose
 from headwise.auditing.attacks import SETTLING
-from headwise.auditing.rows import Row, Verdict, figure, relative_error
+from headwise.auditing.rows import Conclusion, Row, figure, relative_error
 from headwise.extras import require
 from headwise.models.writing import write_whole
 from headwise.tables import text_table
@@ -30,7 +30,7 @@ class Audit:
     """What `audit` returns. The first row has no defence. docs/audit.md describes the fields."""
 
     name: str
-    verdict: Verdict
+    verdict: Conclusion
     rows: tuple[Row, ...]
     dim: int
     outputs: int

@@ -11,12 +11,11 @@ from headwise.auditing.outcomes import outcome_of
 from headwise.auditing.rows import (
     IMITATION,
     ROUGH,
-    UNCONFIRMED,
     WORKING,
+    Conclusion,
     Finding,
     Outcome,
     Row,
-    Verdict,
     about,
     counted,
     figure,
@@ -86,6 +85,7 @@ def _row(found: Evidence, auditor: Auditor) -> Row:
         method=method,
         copy_error=found.copy_error if math.isfinite(found.copy_error) else None,
         curve=_curve(found),
+        unconfirmed=finding != "leaks" and _is_unconfirmed(found, auditor),
         outcome=outcome,
         heads=heads if errors or not trial.error else None,
         closest_error=min(errors, default=None),
@@ -111,18 +111,18 @@ def _best_attack(found: Evidence, exact_heads: int) -> Attack | None:
     return max(ran, key=lambda attack: attack.sent.tokens)
 
 
+def _is_unconfirmed(found: Evidence, auditor: Auditor) -> bool:
+    fits = (result := found.trial.result) and result.model.heads and result.error < FITS
+    return bool(fits) and not auditor.head_errors(found.trial)
+
+
 def _doubts(found: Evidence, auditor: Auditor, outcome: Outcome) -> Iterator[str]:
     """Why a row with no leak has not stopped us, with the weightiest reason first."""
-    setting, result, attacks = found.trial.setting, found.trial.result, found.attacks
+    setting, attacks = found.trial.setting, found.attacks
     if found.copy_error < ROUGH:
         yield f"a rough copy was made, with an error of {figure(found.copy_error)}"
-    if (
-        result
-        and result.model.heads
-        and result.error < FITS
-        and not auditor.head_errors(found.trial)
-    ):
-        yield UNCONFIRMED
+    if _is_unconfirmed(found, auditor):
+        yield "a model fits the outputs, but the check could not confirm its heads"
     if auditor.referee.affine:
         yield "the outputs are an affine map of each token, which leaves nothing to copy"
     if error := found.error:
@@ -139,14 +139,14 @@ def _doubts(found: Evidence, auditor: Auditor, outcome: Outcome) -> Iterator[str
         yield "imitation had stopped improving, far from a copy" if attacks[0].settled else falling
     if any(attack.varied for attack in attacks):  # answers that never change show nothing
         yield from _plenty(found, auditor)
-    if len(attacks) < len(found.plans) or any(x.rounds[-1][1] < SETTLING for x in attacks):
+    if len(attacks) < len(found.tactics) or any(x.rounds[-1][1] < SETTLING for x in attacks):
         yield f"imitation had fewer than {SETTLING:,} training steps"
     if not all(attack.settled for attack in attacks):
         yield falling
     if min((x.copy_error for x in auditor.evidence[0].attacks), default=math.inf) >= ROUGH:
         yield "imitation fails on this target even with no defence"
     # A method that cannot start on pure noise has been beaten by it.
-    drowned = all(plan.drowned for plan in found.plans)
+    drowned = all(tactic.drowned for tactic in found.tactics)
     if auditor.exact.applies and outcome == "not attempted" and not drowned:
         yield "the exact methods could not run to their end, which is no defence"
 
@@ -155,10 +155,10 @@ def _plenty(found: Evidence, auditor: Auditor) -> Iterator[str]:
     """Why the answers that the setting allows may be enough for a better attacker."""
     if found.trial.setting.allows(1) == math.inf:
         yield "we got no copy, but with no budget an attacker can go on asking"
-    for plan in found.plans:
-        if not plan.scarce(auditor.size):
+    for tactic in found.tactics:
+        if not tactic.scarce(auditor.size):
             yield (
-                f"we got no copy, but the budget's answers are worth {about(plan.numbers)} "
+                f"we got no copy, but the budget's answers are worth {about(tactic.numbers)} "
                 f"numbers, which may be enough: a copy may need only {auditor.size:,}"
             )
     if not all(attack.spent for attack in found.attacks):
@@ -166,9 +166,9 @@ def _plenty(found: Evidence, auditor: Auditor) -> Iterator[str]:
 
 
 def _story(attack: Attack) -> str:
-    plan = attack.plan
-    sent = f"{counted(attack.sent.queries, 'query')} of {counted(plan.length, 'token')}"
-    sent += f", at {about(plan.scale)} times their ordinary size," * (plan.scale > 1)
+    tactic = attack.tactic
+    sent = f"{counted(attack.sent.queries, 'query')} of {counted(tactic.length, 'token')}"
+    sent += f", at {about(tactic.scale)} times their ordinary size," * (tactic.scale > 1)
     if not attack.rounds:
         return f"Imitation sent {sent} and failed."
     return (
@@ -185,7 +185,7 @@ def _curve(found: Evidence) -> tuple[tuple[int, float], ...]:
     return tuple(sorted(least.items()))
 
 
-def verdict_of(rows: tuple[Row, ...], auditor: Auditor) -> Verdict:
+def verdict_of(rows: tuple[Row, ...], auditor: Auditor) -> Conclusion:
     """For the undefended layer, which gives away whatever it does behind a defence."""
     if any(row.finding == "leaks" for row in rows):
         return "leaks"

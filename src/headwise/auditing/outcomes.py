@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from headwise.auditing.exact import Exact, Trial
+from headwise.auditing.exact import Exact, ExactAttack
 from headwise.auditing.rows import Outcome
 from headwise.errors import BudgetExceeded, HeadwiseError, OracleError
 from headwise.learners.protocol import ruled_out
@@ -24,7 +24,7 @@ PRECISE = "They undo a norm after the residual only from answers about as precis
 MISLED = "The layer passes their first tests by itself, but this limit misled them."
 
 
-def outcome_of(trial: Trial, exact: Exact) -> tuple[Outcome, str]:
+def outcome_of(trial: ExactAttack, exact: Exact) -> tuple[Outcome, str]:
     """The outcome, and some sentences on it."""
     error, queries = trial.error, trial.sent.queries
     if error is None:
@@ -51,7 +51,7 @@ def outcome_of(trial: Trial, exact: Exact) -> tuple[Outcome, str]:
     return "not recovered", f"{gave_up} {cause}".strip()
 
 
-def _need(trial: Trial, error: HeadwiseError, exact: Exact) -> str:
+def _need(trial: ExactAttack, error: HeadwiseError, exact: Exact) -> str:
     """Why the setting made the first queries fail."""
     if error.because(Cause.NO_SPIKE) or exact.too_short(trial.setting):
         return HUGE
@@ -60,7 +60,7 @@ def _need(trial: Trial, error: HeadwiseError, exact: Exact) -> str:
     return PRECISE if exact.norm_after else MISREAD
 
 
-def _out_of_queries(trial: Trial, undefended: Trial) -> tuple[Outcome, str]:
+def _out_of_queries(trial: ExactAttack, undefended: ExactAttack) -> tuple[Outcome, str]:
     setting, after = trial.setting, f"after {trial.sent.queries:,} queries."
     if not undefended.error:
         after += f" With no defence, they took {undefended.sent.queries:,}."

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from headwise.auditing.rows import WORKING, Finding, Row, Verdict, figure
+from headwise.auditing.rows import WORKING, Conclusion, Finding, Row, figure
 
 ACCESS = (
     "The auditor sent real-valued tokens of its own choice straight to the layer, which this "
@@ -16,7 +16,7 @@ CAVEAT = (
     "A failed attack is not proof of safety. It says that these methods failed once, within this "
     "budget. A better method may succeed."
 )
-HEADLINES: dict[Verdict, str] = {
+HEADLINES: dict[Conclusion, str] = {
     "leaks": "This layer leaks its weights.",
     "not recovered": "Our methods did not copy this layer, which does not make it safe.",
     "no conclusion": "No conclusion: this audit says nothing about whether the layer leaks.",
@@ -61,7 +61,7 @@ ON_ARCHITECTURE = {
 }
 
 
-def headline(verdict: Verdict, rows: Sequence[Row]) -> str:
+def headline(verdict: Conclusion, rows: Sequence[Row]) -> str:
     if verdict != "leaks":
         return MAY_LEAK if any(row.may_leak for row in rows) else HEADLINES[verdict]
     defended = any(row.finding == "stopped" and row.usable for row in rows)

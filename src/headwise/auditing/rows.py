@@ -7,13 +7,12 @@ import numpy as np
 
 Outcome = Literal["recovered", "not recovered", "not attempted"]
 Finding = Literal["leaks", "stopped", "no conclusion"]
-Verdict = Literal["leaks", "not recovered", "no conclusion"]
+Conclusion = Literal["leaks", "not recovered", "no conclusion"]
 
 NEARLY = 0.1  # a head this close has been given away, whether or not the model passed the check
 WORKING, ROUGH = 0.1, 0.5  # the copy error of a working copy, and the least that counts as none
 COSTLY = 0.1  # a change in the outputs that few models would bear
 IMITATION = "imitation"
-UNCONFIRMED = "a model fits the outputs, but the check could not confirm its heads"
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Row:
     tokens: int
     numbers: int
     curve: tuple[tuple[int, float], ...]
+    unconfirmed: bool
 
     @property
     def sentence(self) -> str:
@@ -48,7 +48,7 @@ class Row:
     @property
     def may_leak(self) -> bool:
         """Whether it came near to a leak, with a rough copy or with heads that are unconfirmed."""
-        return self.reason == UNCONFIRMED or (self.copy_error or ROUGH) < ROUGH
+        return self.unconfirmed or (self.copy_error or ROUGH) < ROUGH
 
     @property
     def usable(self) -> bool:

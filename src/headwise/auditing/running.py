@@ -9,8 +9,7 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike
 
-import headwise
-from headwise.adapters.choices import is_module, is_torch_oracle
+from headwise.adapters.choices import is_module
 from headwise.arguments import Seed, optional_whole, run_seed, tokens
 from headwise.arrays import Array
 from headwise.auditing import cost
@@ -22,12 +21,13 @@ from headwise.auditing.findings import RANDOM, Audit
 from headwise.auditing.judging import rows_of, verdict_of
 from headwise.auditing.referee import Ordinary, Referee
 from headwise.auditing.settings import Setting
-from headwise.auditing.target import SEES, Target
+from headwise.auditing.target import SEES, Target, is_torch_oracle
 from headwise.extras import installed, require
 from headwise.models.norms import KINDS, PLACES
 from headwise.oracle.calls import Oracle
 from headwise.oracle.gateway import Gateway
 from headwise.progress import Reporter, reporter
+from headwise.version import __version__
 
 Tell = Callable[[str], object]
 
@@ -78,7 +78,10 @@ def audit(
         tell: gets the cost before any query, and then each finding. None prints to stderr.
     """
     started = time.perf_counter()
-    oracle = headwise.from_torch(oracle, dim=dim) if is_module(oracle) else oracle
+    if is_module(oracle):
+        from headwise.adapters.torch import from_torch
+
+        oracle = from_torch(oracle, dim=dim)
     dim = Gateway(oracle, dim).domain.dim
     if not isinstance(block, bool | None):
         raise TypeError(f"block must be True, False or None, not {block!r}")
@@ -130,7 +133,7 @@ def audit(
         queries=target.queries,
         seconds=time.perf_counter() - started,
         seed=seed,
-        version=headwise.__version__,
+        version=__version__,
     )
 
 

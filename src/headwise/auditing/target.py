@@ -1,12 +1,12 @@
 """The audited layer: which outputs it gives, how long a sequence it takes, and access to it."""
 
+import sys
 from bisect import bisect_left
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import numpy as np
 
-from headwise.adapters.choices import is_torch_oracle
 from headwise.arrays import Array
 from headwise.auditing.serving import Sent, Served, rounding_to
 from headwise.auditing.settings import Setting
@@ -17,12 +17,20 @@ from headwise.oracle.answers import numbers
 from headwise.oracle.calls import Oracle
 from headwise.oracle.gateway import Gateway
 
+if TYPE_CHECKING:
+    from headwise.adapters.torch import TorchOracle
+
 LONGEST = 256  # the most tokens in a sequence that imitation sends
 ALSO = (
     "An audit also takes every position's output, (batch, n, k). If the target takes only some "
     "lengths, pass `inputs` of such a length."
 )
 SEES = "all", "last"
+
+
+def is_torch_oracle(found: object) -> TypeGuard["TorchOracle"]:
+    adapter = sys.modules.get("headwise.adapters.torch")  # importing it would import torch
+    return adapter is not None and isinstance(found, adapter.TorchOracle)
 
 
 class Target:

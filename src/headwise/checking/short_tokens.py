@@ -19,7 +19,7 @@ DISTANCE = 2  # of the token that moves. With one copy of q, a head would look l
 AIMS = 6  # last tokens for each head
 TURN = 4.0  # the score that turns a head on, where the domain allows so much
 TURNS = np.array([-1.0, 0, 1])
-SPREAD = 2.0  # of the scores on the steps that show a W's error
+CHECK_SPREAD = 2.0  # of the scores on the steps that show a W's error
 SHARE = 0.55  # of the domain's radius for each of q, a step and a turn, which are at right angles
 
 
@@ -89,8 +89,8 @@ class _Aim:
 def _score_error(aim: _Aim, ask: Callable[[Array], Sample], rng: np.random.Generator) -> float:
     """Regress the residuals on every head's derivative by its score, and keep this head's part."""
     h, head, q, d = aim.h, aim.heads[aim.h], aim.q, aim.domain.dim
-    size = SPREAD / lengths(aim.keys[:, h]).clip(
-        min=SPREAD / (0.8 * aim.domain.radius / np.sqrt(d))
+    size = CHECK_SPREAD / lengths(aim.keys[:, h]).clip(
+        min=CHECK_SPREAD / (0.8 * aim.domain.radius / np.sqrt(d))
     )
     X = aim.sequences(size[:, None] * rng.standard_normal(q.shape))
     values = np.stack([other.v.after(X[:, 0] - q) for other in aim.heads], axis=2)

@@ -43,11 +43,11 @@ def refined(
     coarse = findings.coarse
     count, rounds = (QUERIES, ROUNDS) if coarse else (d * (d + 5 * len(layer.heads)), 1)
     data = samples.reweighted(layer, samples.at_least(count))
-    best = descended(_Guess.with_best_values(layer, data), rounds, STALL)
+    best = descended(_LargeGuess.with_best_values(layer, data), rounds, STALL)
     by_chance = d * (d + 1 + layer.outputs) / data.answers.size  # the share that any head would fit
     while prune and coarse and len(heads := best.layer.heads) > 1:
         fewer = (replace(best.layer, heads=heads[:h] + heads[h + 1 :]) for h in range(len(heads)))
-        start = min((_Guess.with_best_values(x, data) for x in fewer), key=lambda x: x.misfit)
+        start = min((_LargeGuess.with_best_values(x, data) for x in fewer), key=lambda x: x.misfit)
         trial = descended(start, rounds, STALL)
         if trial.misfit**2 > (1 + PENALTY * by_chance) * best.misfit**2:
             break
@@ -55,7 +55,7 @@ def refined(
     return best.layer, data
 
 
-class _Guess(LayerGuess):
+class _LargeGuess(LayerGuess):
     def linearised(self, damping: float) -> Step[Self]:
         moved = stepped(self.layer, self.data, self.residual)
         return Step(lambda _: self.with_best_values(moved, self.data))

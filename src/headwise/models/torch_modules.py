@@ -83,8 +83,7 @@ class AttentionModule(nn.Module):
         """The outputs for n tokens x, given the keys and values of m tokens, their own included.
 
         `allowed` is true where a token of x may attend, and broadcasts to (batch, heads, n, m).
-        If it holds floats, they are added to the scores. Without it each attends to all m, or, if
-        `causal`, token i attends to the first i + 1.
+        Without it each attends to all m, or, if `causal`, token i attends to the first i + 1.
         """
         self.require_length(keys.shape[2])
         tokens = x.to(self.skip.dtype)
@@ -94,9 +93,7 @@ class AttentionModule(nn.Module):
         else:
             queries = torch.einsum("bnd,hrd->bhnr", _with_one(seen), self.query)
             queries = self.rotation(queries, positions)
-        if allowed is not None and allowed.is_floating_point():
-            allowed = allowed.to(queries.dtype)
-        elif allowed is not None:  # a row of padding that attends to nothing would give NaN
+        if allowed is not None:  # a row of padding that attends to nothing would give NaN
             allowed = allowed | ~allowed.any(-1, keepdim=True)
         mixed = nn.functional.scaled_dot_product_attention(
             queries, keys, values, allowed, is_causal=causal, scale=1.0

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from headwise.arrays import Array, dots, floats, lengths
+from headwise.arrays import Array, dots, floats, lengths, unit
 from headwise.errors import OracleError
 from headwise.oracle.answers import read_answers, read_labels
-from headwise.oracle.readout import random_readout
 from headwise.precision import as_balls
 
 Oracle = Callable[[Array], object]
@@ -47,6 +46,12 @@ class Caller:
         if self.readout_seed is not None:
             answers = dots(floats(answers), random_readout(self.readout_seed, width))[:, None]
         return answers, width
+
+
+def random_readout(seed: int, width: int) -> Array:
+    """Every worker finds the same one. It is no view, so that only one number a query is kept."""
+    drawn = np.random.default_rng([seed, 1]).standard_normal(width)
+    return unit(drawn) if width > 1 else np.ones(1)
 
 
 def read_along(oracle: Oracle, readout: Array) -> Oracle:

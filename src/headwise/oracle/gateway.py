@@ -12,12 +12,11 @@ from headwise.arrays import Array
 from headwise.errors import OracleError, RecoveryError
 from headwise.oracle import jobs, spot_checks
 from headwise.oracle.access import Access, JobAnswers
-from headwise.oracle.calls import Caller, Oracle, joined
+from headwise.oracle.calls import Caller, Oracle, joined, random_readout
 from headwise.oracle.checkpoint import Checkpoint
 from headwise.oracle.domain import Domain
 from headwise.oracle.ledger import Ledger, Observer
 from headwise.oracle.packing import unpack
-from headwise.oracle.readout import random_readout
 from headwise.oracle.replay import Replay
 from headwise.oracle.workers import Workers, freeze, thaw
 from headwise.progress import Reporter

@@ -68,7 +68,7 @@ class Workers:
     def __init__(self, executor: Executor, caller: Caller) -> None:
         executor = as_executor(executor)
         self._executor, self._caller, self._token = executor, caller, secrets.token_hex(16)
-        self.count, self._sent, self._number = _size(executor), False, 0
+        self.count, self._sent, self._number = worker_count(executor), False, 0
 
     def __enter__(self) -> Self:
         _own[self._token] = self._caller
@@ -153,7 +153,7 @@ def _pause(_: Caller) -> None:
     time.sleep(0.05)  # so that the next copy of the oracle goes to another worker
 
 
-def _size(executor: Any) -> int:
+def worker_count(executor: Any) -> int:
     """How many tasks the executor runs at once. `Executor` has no public way to ask."""
     if client := getattr(executor, "_client", None):
         return max(sum(client.nthreads().values()), 1)

@@ -10,8 +10,7 @@ from headwise.parts.norm_before import NormBefore
 from headwise.parts.part import Part, Survey
 from headwise.probing import diagnose, probe
 
-# In coarse answers, a norm after faint heads would pass for a norm before them.
-PARTS: list[type[Part]] = [NormAfter, NormBefore, Block]
+PARTS: list[type[Part]] = [NormBefore, NormAfter, Block]
 
 
 def survey(access: Access, rng: np.random.Generator) -> Survey:

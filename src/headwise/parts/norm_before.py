@@ -21,9 +21,10 @@ from headwise.models.folding import with_norm
 from headwise.models.layer import Layer
 from headwise.models.norms import Kind, Norm
 from headwise.oracle.access import Access
+from headwise.parts.norm_after.detection import noise_on_ellipsoid
 from headwise.parts.normed import Normed, error_on_raw_tokens, norm_undone
 from headwise.parts.part import Survey
-from headwise.probing import causes, diagnose, inner_norms, probe
+from headwise.probing import causes, diagnose, inner_norms, measure, probe
 from headwise.reasons import Reason
 
 SIZES = 2.0 ** np.arange(-32, 7, 0.5)  # of entries, around the root of any eps in use
@@ -41,6 +42,10 @@ class NormBefore(Normed):
     def detect(cls, access: Access, rng: np.random.Generator) -> Survey | None:
         if not (before := _find_norm(access, rng)) or (skip := _read_skip(access, before)) is None:
             return None
+        if norm(skip) < 1:  # with no residual in sight, it may be a norm after faint heads
+            X = access.domain.sample(measure.SAMPLES, 1, 1, own := rng.spawn(1)[0])
+            if noise_on_ellipsoid(access, X, own) is not None:
+                return None
         try:
             return Survey(cls(before, skip), *probe(norm_undone(access, before, skip), rng, True))
         except RecoveryError as error:

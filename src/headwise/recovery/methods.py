@@ -10,7 +10,7 @@ from headwise.learners.protocol import Learner, Outline, ruled_out
 from headwise.learners.separation import Separation
 from headwise.reasons import Cause
 
-DEFAULTS: tuple[Learner, ...] = (Interpolation(), Separation(), Isolation(), Fit())
+DEFAULTS: list[Learner] = [Interpolation(), Separation(), Isolation(), Fit()]
 FROM_LABELS = Fit()
 
 

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import closing
 from itertools import product
 from numbers import Integral
 from pathlib import Path
@@ -23,11 +22,11 @@ from headwise.models.writing import try_writing
 from headwise.oracle.workers import as_executor
 from headwise.progress import counter
 from headwise.recovery.options import Options
-from headwise.sweeping.choices import families_of, listed, methods_of
+from headwise.sweeping.choices import listed, methods_of, populations_of
 from headwise.sweeping.precisions import precision_of
 from headwise.sweeping.result import Sweep
 from headwise.sweeping.spreading import finished
-from headwise.sweeping.trials import Row, Trial
+from headwise.sweeping.trials import Run, Trial
 
 SIZES, TRIALS, MAX_ERROR = "3x2,8x4", 5, 1e-2
 MAX_RUNS = 10**6  # every row is kept in memory
@@ -49,7 +48,7 @@ def sweep(
     max_queries: int | None = None,
     rng: Seed = 0,
     path: str | os.PathLike[str] | None = None,
-    progress: bool | Callable[[Row], object] | None = None,
+    progress: bool | Callable[[Run], object] | None = None,
     executor: Executor | None = None,
 ) -> Sweep:
     """Run every method on the same seeded layers, and judge each result by the true weights.
@@ -76,14 +75,14 @@ def sweep(
     >>> [row.success for row in sweep("isolation", sizes=[(3, 2)], trials=2).rows]
     [True, True]
     """
-    learners, families = (
+    learners, populations = (
         methods_of(methods),
-        families_of(kinds, sizes, whole("outputs", outputs, 1, MAX_DIM)),
+        populations_of(kinds, sizes, whole("outputs", outputs, 1, MAX_DIM)),
     )
     levels = dict.fromkeys(map(precision_of, listed("precisions", precisions)))
     seed = whole("rng", rng, 0, math.inf) if isinstance(rng, Integral) else run_seed(rng)
     max_error, numbers = tolerance(max_error, "max_error"), range(whole("trials", trials, 1))
-    if (runs := len(families) * len(levels) * len(numbers) * len(learners)) > MAX_RUNS:
+    if (runs := len(populations) * len(levels) * len(numbers) * len(learners)) > MAX_RUNS:
         raise ValueError(f"a sweep takes at most {MAX_RUNS:,} runs, not {runs:,}; lower `trials`")
     options: Options = {
         "tol": None if tol is None else tolerance(tol),
@@ -93,20 +92,20 @@ def sweep(
     if path is not None:
         try_writing(Path(path))
     plan = [
-        Trial(name, learners[name], family, level, seed, number, max_error, tell_heads, options)
-        for family, level, number, name in product(families, levels, numbers, learners)
+        Trial(name, learners[name], population, level, seed, number, max_error, tell_heads, options)
+        for population, level, number, name in product(populations, levels, numbers, learners)
     ]
     pool = None if executor is None else as_executor(executor)
-    with counter(progress, len(plan)) as report, closing(finished(plan, pool)) as done:
-        return _collected(done, path, report)
+    with counter(progress, len(plan)) as report:
+        return _collected(finished(plan, pool), path, report)
 
 
 def _collected(
-    done: Iterable[tuple[int, Row]],
+    done: Iterable[tuple[int, Run]],
     path: str | os.PathLike[str] | None,
-    report: Callable[[Row], object],
+    report: Callable[[Run], object],
 ) -> Sweep:
-    rows: dict[int, Row] = {}
+    rows: dict[int, Run] = {}
 
     def so_far() -> Sweep:
         return Sweep(tuple(rows[place] for place in sorted(rows)))

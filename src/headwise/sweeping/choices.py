@@ -10,7 +10,7 @@ from headwise.learners.protocol import Learner
 from headwise.models.base import Model
 from headwise.recovery.methods import DEFAULTS, name_of
 from headwise.sweeping.kinds import KINDS
-from headwise.sweeping.layers import Family
+from headwise.sweeping.layers import Population
 
 BUILT_IN: dict[str, Learner | None] = {"auto": None} | {name_of(x).lower(): x for x in DEFAULTS}
 
@@ -65,21 +65,21 @@ def _learner(name: str, method: Any) -> Learner | None:
     raise TypeError(f"the method {name} has no `learn(problem)`, and is no such function itself")
 
 
-def families_of(kinds: Any, sizes: Any, outputs: int) -> list[Family]:
+def populations_of(kinds: Any, sizes: Any, outputs: int) -> list[Population]:
     """Each kind at each size. "all" means the kinds that a size has room for."""
     sizes = listed("sizes", sizes)
     sizes = [sizes] if all(isinstance(x, Integral) for x in sizes) else sizes
-    sizes, families = [_size(size) for size in sizes], []
+    sizes, populations = [_size(size) for size in sizes], []
     for word in listed("kinds", kinds):
         for kind in KINDS if (every := _plain(word) == "all") else [_kind(word)]:
             for dim, heads in sizes:
-                if (family := Family(kind, dim, heads, outputs)).exists():
-                    families.append(family)
+                if (population := Population(kind, dim, heads, outputs)).exists():
+                    populations.append(population)
                 elif not every:
                     raise ValueError(
                         f"no layer of the kind {kind!r} has dim={dim} and heads={heads}"
                     )
-    return list(dict.fromkeys(families))
+    return list(dict.fromkeys(populations))
 
 
 def _size(given: Any) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from headwise.sweeping.precisions import Precision
 
 
 @dataclass(frozen=True)
-class Family:
+class Population:
     """The layers of one kind and size."""
 
     kind: str

@@ -11,39 +11,39 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from headwise.models.plots import Shown
-from headwise.sweeping.layers import Family, papers_queries
-from headwise.sweeping.trials import Row
+from headwise.sweeping.layers import Population, papers_queries
+from headwise.sweeping.trials import Run
 from headwise.tables import printable
 
 MARKERS = "osD^vPX"
-WIDTH = 0.7  # of the room between two families, over which the methods' marks are spread
+WIDTH = 0.7  # of the room between two populations, over which the methods' marks are spread
 PARAMETERS, PAPER = "parameters", "the paper's 4Hd² − 2H + 1"
 
 
-def sweep_figure(rows: Sequence[Row]) -> Figure:
+def sweep_figure(rows: Sequence[Run]) -> Figure:
     if not rows:
         raise ValueError("the sweep has no rows to plot")
     groups = defaultdict(list)
     for x in rows:
-        groups[x.precision, x.method, Family(x.kind, x.dim, x.heads, x.outputs)].append(x)
-    precisions, methods, families = ([*dict.fromkeys(x)] for x in zip(*groups, strict=True))
-    named = any(family.kind != "random" for family in families)
-    width = max(4.5, len(families) * max(0.3, 0.12 * len(methods)))
+        groups[x.precision, x.method, Population(x.kind, x.dim, x.heads, x.outputs)].append(x)
+    precisions, methods, populations = ([*dict.fromkeys(x)] for x in zip(*groups, strict=True))
+    named = any(population.kind != "random" for population in populations)
+    width = max(4.5, len(populations) * max(0.3, 0.12 * len(methods)))
     height = (2.8 + 1.2 * named) * len(precisions) + 0.5 + 0.12 * len(methods)
     figure = Shown((2 * width, height), layout="constrained")
 
     panels = figure.subplots(len(precisions), 2, sharey="col", squeeze=False)
     for precision, (left, right) in zip(precisions, panels, strict=True):
         for index, (method, marker) in enumerate(zip(methods, cycle(MARKERS))):
-            at = np.arange(len(families)) + WIDTH * ((index + 0.5) / len(methods) - 0.5)
-            runs = [groups[precision, method, family] for family in families]
+            at = np.arange(len(populations)) + WIDTH * ((index + 0.5) / len(methods) - 0.5)
+            runs = [groups[precision, method, population] for population in populations]
             _marks(left, right, at.tolist(), runs, marker, f"C{index}")
-        _references(right, families)
+        _references(right, populations)
         left.set(title=f"{precision}: success", ylabel="runs that succeeded", ylim=(-0.07, 1.07))
         left.yaxis.set_major_formatter(PercentFormatter(1))
         right.set(title=f"{precision}: queries", ylabel="median of the successes", yscale="log")
         for axes in left, right:
-            _label(axes, families, named)
+            _label(axes, populations, named)
 
     left, right = panels[0]
     hollow = right.plot([], "o", color="grey", fillstyle="none")
@@ -57,7 +57,7 @@ def sweep_figure(rows: Sequence[Row]) -> Figure:
 
 
 def _marks(
-    left: Axes, right: Axes, at: list[float], runs: list[list[Row]], marker: str, color: str
+    left: Axes, right: Axes, at: list[float], runs: list[list[Run]], marker: str, color: str
 ) -> None:
     """One method's marks. A failure can be cheap, so only successes count towards the queries."""
     good = [[x for x in rows if x.success] for rows in runs]
@@ -70,19 +70,21 @@ def _marks(
         right.plot(at, [count or np.nan for count in counts], marker, color=color, fillstyle=fill)
 
 
-def _references(axes: Axes, families: list[Family]) -> None:
-    at = np.arange(len(families))
-    parameters = [max(x.parameters, 1) for x in families]
-    papers = [papers_queries(x.dim, x.heads) for x in families]
+def _references(axes: Axes, populations: list[Population]) -> None:
+    at = np.arange(len(populations))
+    parameters = [max(x.parameters, 1) for x in populations]
+    papers = [papers_queries(x.dim, x.heads) for x in populations]
     axes.hlines(parameters, at - 0.45, at + 0.45, "black", "solid", linewidth=1)
     axes.hlines(papers, at - 0.45, at + 0.45, "black", "dashed", linewidth=1)
 
 
-def _label(axes: Axes, families: list[Family], named: bool) -> None:
-    labels = [f"{x.kind}, " * named + f"{x.dim}×{x.heads}" for x in families]
-    angle, side = (45, "right") if named or len(families) > 8 else (0, "center")
-    axes.set_xticks(range(len(families)), labels, rotation=angle, ha=side, rotation_mode="anchor")
-    axes.set(xlabel="dimension d × heads H", xlim=(-0.5, len(families) - 0.5))
-    axes.set_xticks(np.arange(1, len(families)) - 0.5, minor=True)
+def _label(axes: Axes, populations: list[Population], named: bool) -> None:
+    labels = [f"{x.kind}, " * named + f"{x.dim}×{x.heads}" for x in populations]
+    angle, side = (45, "right") if named or len(populations) > 8 else (0, "center")
+    axes.set_xticks(
+        range(len(populations)), labels, rotation=angle, ha=side, rotation_mode="anchor"
+    )
+    axes.set(xlabel="dimension d × heads H", xlim=(-0.5, len(populations) - 0.5))
+    axes.set_xticks(np.arange(1, len(populations)) - 0.5, minor=True)
     axes.tick_params("x", which="minor", length=0)
     axes.grid(axis="x", which="minor", color="0.9")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from headwise.extras import require
 from headwise.models.writing import write_whole
-from headwise.sweeping.trials import Row
+from headwise.sweeping.trials import Run
 from headwise.tables import Rows, html_table, printable, text_table
 
 if TYPE_CHECKING:
@@ -31,12 +31,12 @@ LONGEST_FAILURE = 300  # characters in the summary
 class Sweep:
     """One row a run. It prints as a table of successes and medians."""
 
-    rows: tuple[Row, ...]
+    rows: tuple[Run, ...]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rows as CSV, whole or not at all."""
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        writer.writerow(field.name for field in fields(Row))
+        writer.writerow(field.name for field in fields(Run))
         writer.writerows(map(_inert, astuple(row)) for row in self.rows)
         write_whole(Path(path), [text.getvalue().encode()])
 

@@ -1,19 +1,19 @@
 """Running trials here, or on a user's executor."""
 
 import pickle
-from collections.abc import Generator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from headwise.errors import HeadwiseError
-from headwise.sweeping.trials import Row, Trial
+from headwise.oracle.workers import worker_count
+from headwise.sweeping.trials import Run, Trial
 
 
-def finished(
-    trials: Sequence[Trial], executor: Executor | None
-) -> Generator[tuple[int, Row], None, None]:
-    """Each trial's place and row, as it finishes. Closing this cancels the trials that wait."""
+def finished(trials: Sequence[Trial], executor: Executor | None) -> Iterator[tuple[int, Run]]:
+    """Each trial's place and row, as it finishes. Only a few are submitted ahead."""
     if executor is None:
         yield from enumerate(trial() for trial in trials)
         return
@@ -22,19 +22,18 @@ def finished(
         learners = {trial.method: trial.learner for trial in trials}
         pickled = {name: _pickled(name, learner) for name, learner in learners.items()}
         calls = [(_run, replace(x, learner=None), pickled[x.method]) for x in trials]
-    places: dict[Future[Row], int] = {}
+    waiting, ahead, places = enumerate(calls), 2 * worker_count(executor), dict[Future[Run], int]()
     try:
-        for place, call in enumerate(calls):
-            places[executor.submit(*call)] = place
-        for future in as_completed(places):
-            yield places[future], future.result()
+        while True:  # as in `Workers.map`, nothing is ever cancelled
+            places |= {executor.submit(*x): i for i, x in islice(waiting, ahead - len(places))}
+            if not places:
+                return
+            for future in wait(places, return_when=FIRST_COMPLETED).done:
+                yield places.pop(future), future.result()
     except Exception as error:
         raise HeadwiseError(
             f"The executor failed, as when a worker died or it was shut down: {error!r}."
         ) from error
-    finally:
-        for future in places:
-            future.cancel()
 
 
 def _pickled(name: str, learner: object) -> bytes:
@@ -50,5 +49,5 @@ def _pickled(name: str, learner: object) -> bytes:
         ) from error
 
 
-def _run(trial: Trial, learner: bytes) -> Row:
+def _run(trial: Trial, learner: bytes) -> Run:
     return replace(trial, learner=pickle.loads(learner))()

@@ -20,14 +20,14 @@ from headwise.recovery.call import started
 from headwise.recovery.options import Options
 from headwise.recovery.result import Recovery
 from headwise.recovery.tasks import TASKS
-from headwise.sweeping.layers import Family, oracle_of
+from headwise.sweeping.layers import Population, oracle_of
 from headwise.sweeping.precisions import Precision
 
 PACKAGE = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class Run:
     """One run. docs/sweep.md defines the fields. The errors are None if it gave no model."""
 
     method: str
@@ -57,7 +57,7 @@ class Trial:
 
     method: str
     learner: Learner | None
-    family: Family
+    population: Population
     precision: Precision
     seed: int
     number: int
@@ -65,18 +65,18 @@ class Trial:
     tell_heads: bool
     options: Options
 
-    def __call__(self) -> Row:
-        family = self.family
+    def __call__(self) -> Run:
+        population = self.population
         # Separate streams, so that a learner's generator tells it nothing of the layer.
-        entropy = [self.seed, family.dim, family.heads, self.number]
+        entropy = [self.seed, population.dim, population.heads, self.number]
         hiding, learning, noise = np.random.default_rng(entropy).spawn(3)
-        truth = family.draw(hiding, self.precision.dtype)
-        oracle = oracle_of(truth, family.kind, self.precision, noise)
+        truth = population.draw(hiding, self.precision.dtype)
+        oracle = oracle_of(truth, population.kind, self.precision, noise)
         start = time.perf_counter()
         result, ledger, failure = self._recovered(oracle, learning)
-        return Row(
+        return Run(
             method=self.method,
-            **vars(family),
+            **vars(population),
             precision=self.precision.name,
             seed=self.seed,
             trial=self.number,
@@ -92,10 +92,10 @@ class Trial:
         self, oracle: Oracle, rng: np.random.Generator
     ) -> tuple[Recovery | None, Ledger, str]:
         """The result or the best rejected model, the counts, and the reason for a failure."""
-        heads, ledger = self.family.heads if self.tell_heads else None, Ledger()
+        heads, ledger = self.population.heads if self.tell_heads else None, Ledger()
         options = self.options | Options(heads=heads, method=self.learner, rng=rng, progress=False)
         try:
-            with started("attention", oracle, self.family.dim, options) as call:
+            with started("attention", oracle, self.population.dim, options) as call:
                 ledger = call.gateway.ledger
                 return TASKS["attention"](call), ledger, ""
         except (Exception, SystemExit) as error:  # a fault in one method must not end the sweep
@@ -106,7 +106,7 @@ class Trial:
         best = error.partial if isinstance(error, RecoveryError) else None
         if isinstance(best, Recovery) and isinstance(best.model, Attention):
             layer = unwrap(best.model)
-            if (layer.dim, layer.outputs) == (self.family.dim, self.family.outputs):
+            if (layer.dim, layer.outputs) == (self.population.dim, self.population.outputs):
                 return best
         return None
 

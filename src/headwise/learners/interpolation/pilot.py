@@ -10,7 +10,7 @@ from headwise.learners.interpolation.schedule import BITS, Column, query_size
 from headwise.learners.interpolation.solving import noise_in
 from headwise.precision import log10, objects, working
 
-SPREAD = 1.5  # of the largest score: a wider or a narrower spread costs digits
+LARGEST_SCORE = 1.5  # of the largest score: a wider or a narrower spread costs digits
 PAIRS = 3
 
 
@@ -61,9 +61,13 @@ def choose_scale(
             t /= 2**20
             continue
         # A score at the noise belongs to a W of zero, for which any scale will do.
-        if not remaining or largest < 10.0 ** -min(digits / 2, 30) or 0.4 < largest / SPREAD < 2:
+        if (
+            not remaining
+            or largest < 10.0 ** -min(digits / 2, 30)
+            or 0.4 < largest / LARGEST_SCORE < 2
+        ):
             break
-        t *= SPREAD / largest
+        t *= LARGEST_SCORE / largest
     return t, count
 
 

@@ -17,7 +17,7 @@ from headwise.models.head import Head
 from headwise.models.matrix import Matrix
 
 PILOT = 8  # pairs of a row and a step that set the steps' length and show the noise
-SPREAD = 0.8  # the RMS change of score that steps aim for
+STEP_SPREAD = 0.8  # the RMS change of score that steps aim for
 FIRST = 10  # columns read at once; a matrix this narrow is read whole
 SMALL = 12  # up to this dimension, the polish mends what extra readings would
 
@@ -136,7 +136,7 @@ def _pilot(grid: Grid, start: Array, keys: Array, rng: np.random.Generator) -> S
     longest = norm(grid.g.q) * min(1 / 4, margin * np.sqrt(len(start)) / 16)
     i, j = (np.resize(rng.permutation(len(start)), PILOT) for _ in "ij")
     moved = slopes(lambda which, part: grid.read(i[which], j[which], longest * part), start[i])
-    size = longest * SPREAD / max(rms(moved), SPREAD)
+    size = longest * STEP_SPREAD / max(rms(moved), STEP_SPREAD)
     # The score is linear in the step, so opposite steps cancel but for the noise.
     noise = rms(grid.read(i, j, size) + grid.read(i, j, -size) - 2 * start[i]) / np.sqrt(3)
     return Steps(longest, size, max(noise, grid.g.findings.precision))

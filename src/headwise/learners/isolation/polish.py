@@ -14,7 +14,7 @@ from headwise.probing.findings import Findings
 
 MAX_PARAMETERS = 2_500  # a step costs the cube of this: about a second
 MAX_WORK = 2e10  # products in a Gram matrix, from a row for each output of each query
-SPREAD = 4.0  # of the scores: wide enough that heads differ, narrow enough that they respond
+POLISH_SPREAD = 4.0  # of the scores: wide enough that heads differ, narrow enough that they respond
 STEPS = 30
 MAX_MISFIT = 30  # a fit that stops this many times above the noise is in a false minimum
 
@@ -34,7 +34,9 @@ def polish(layer: Layer, access: Access, findings: Findings, rng: np.random.Gene
         [np.zeros(layer.dim), findings.large_scale * orthonormal(layer.dim, layer.dim, rng)]
     )
     plain = np.tile(tokens[:, None], (1, 3, 1))
-    X = np.concatenate([plain, *(soft_inputs(head, each, 3, SPREAD, rng) for head in layer.heads)])
+    X = np.concatenate(
+        [plain, *(soft_inputs(head, each, 3, POLISH_SPREAD, rng) for head in layer.heads)]
+    )
     answers = access.ask(X, extreme=True)
     weights = 1 / findings.expected_noise(rounding_gain(layer, X))[:, None]
     data = Data(X, answers, weights)

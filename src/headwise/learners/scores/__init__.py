@@ -1,1 +1,1 @@
-"""Reading each head's W from measured scores, for any learner."""
+"""OddAndEven each head's W from measured scores, for any learner."""

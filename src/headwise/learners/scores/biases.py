@@ -1,4 +1,4 @@
-"""Reading a `Mixer`'s scores where large query biases would saturate long rows."""
+"""OddAndEven a `Mixer`'s scores where large query biases would saturate long rows."""
 
 from dataclasses import replace
 
@@ -8,9 +8,9 @@ from headwise.arrays import Array, norm, svd
 from headwise.errors import Setback
 from headwise.learners.scores.mixtures import (
     HARD,
+    MIXED_SPREAD,
     PILOT,
     ROUNDS,
-    SPREAD,
     Mixer,
     find_mixer,
     largest_rms,
@@ -34,9 +34,9 @@ def fitting(mixer: Mixer, chosen: Array, size: float) -> tuple[float, Array]:
     groups = np.arange(min(PILOT, len(mixer.rows)))
     for _ in range(ROUNDS):
         start = mixer.scores(groups, np.zeros((1, len(mixer.dual))), size)
-        if (spread := largest_rms(start[:, 0, chosen].swapaxes(0, 1))) < 1.3 * SPREAD:
+        if (spread := largest_rms(start[:, 0, chosen].swapaxes(0, 1))) < 1.3 * MIXED_SPREAD:
             return size, start
-        size *= SPREAD / spread
+        size *= MIXED_SPREAD / spread
     raise Setback("the attention weights are not a softmax of linear scores")
 
 
@@ -45,7 +45,7 @@ def clear_of_biases(
 ) -> Mixer | None:
     """A mixer whose rows are short along the biases alone, so that they can be `wanted` long."""
     basis, d = mixer.g.basis, len(mixer.dual)
-    _, sizes, axes = svd(read_biases(mixer, chosen, size) * wanted / (np.sqrt(d) * SPREAD))
+    _, sizes, axes = svd(read_biases(mixer, chosen, size) * wanted / (np.sqrt(d) * MIXED_SPREAD))
     stretch = np.hypot(1, sizes)
     rows = basis + (basis @ axes.T * (1 / stretch - 1)) @ axes
     dual = basis.T + (axes.T * (stretch - 1)) @ (axes @ basis.T)
@@ -85,9 +85,9 @@ def _slopes(mixer: Mixer, row: int, chosen: Array, heads: list[Head], size: floa
     q, off = np.zeros(len(u)), np.array([u @ head.bias for head in heads])
     for _ in range(ROUNDS):
         q = q - np.linalg.lstsq(known, off)[0]
-        if np.abs(off := scores(q[None])[0].clip(-HARD, HARD)).max() < SPREAD:
+        if np.abs(off := scores(q[None])[0].clip(-HARD, HARD)).max() < MIXED_SPREAD:
             break
-    step = SPREAD * np.sqrt(len(q)) / max(map(norm, known))
+    step = MIXED_SPREAD * np.sqrt(len(q)) / max(map(norm, known))
     moved = scores(q + step * np.vstack([basis, -basis[:OPPOSED]]))
     if np.abs(moved).max() > HARD:
         return np.empty(0)

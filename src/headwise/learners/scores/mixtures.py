@@ -19,12 +19,12 @@ from headwise.models.matrix import Matrix
 
 SIZES = (32, 24, 16, 12, 8, 4, 2, 1)  # tokens beside q: more save queries, and cost accuracy
 WORST = 300  # the most that reading a weight may amplify the noise
-SPREAD = 0.6  # the RMS score that the strongest head being read should have
+MIXED_SPREAD = 0.6  # the RMS score that the strongest head being read should have
 PILOT = 4  # groups, and steps, that set the scales
 ROUNDS = 12  # of asking again with a shorter step
 HARD = 6.0  # a score past this starves the other tokens of weight, so the query is asked again
 RANGE = 3  # how far below the strongest head the goal should still be met
-LOSS = 3 / SPREAD  # from the noise in a score to the error in W, with few rows to spare
+LOSS = 3 / MIXED_SPREAD  # from the noise in a score to the error in W, with few rows to spare
 OVERLAP = "the heads' values overlap too much to be told apart in one answer"
 
 

@@ -23,7 +23,7 @@ HALVINGS = 3  # of the steps, to close that gap
 SHORTEST = 1e-3  # of the usual step
 
 
-class Reading(NamedTuple):
+class OddAndEven(NamedTuple):
     """Both are (heads, rows, last tokens). Row i of a group is m − i places before the copies."""
 
     odd: Array  # u·k_h(q), for a row u of the mixer
@@ -48,13 +48,13 @@ class Opposed:
     heads: Array
     size: float
 
-    def read(self, groups: int, last: Array, copies: int = 0) -> Reading:
+    def read(self, groups: int, last: Array, copies: int = 0) -> OddAndEven:
         """For the first groups of rows. `copies` of q move them that many places further back."""
         parts = [
             self._table(groups, last[at : at + AT_ONCE], copies)
             for at in range(0, len(last), AT_ONCE)
         ]
-        return Reading(*np.concatenate(parts, axis=3))
+        return OddAndEven(*np.concatenate(parts, axis=3))
 
     def centres(self, last: Array) -> Array:
         """Each a·q, with the largest a up to 1 for which every a·q ± u fits in the domain."""

@@ -28,7 +28,7 @@ from headwise.models.rotary import Rotary
 
 NEGATED = BLOCK // 2  # the most last tokens that are also sent negated, to show the query bias
 ROOM = 0.7  # of the domain's radius, for a step
-SPREAD = 1.0  # of the strongest head's scores. The noise here does not grow with the steps.
+OPPOSED_SPREAD = 1.0  # of the strongest head's scores. The noise here does not grow with the steps.
 NARROWEST = 4  # the range of sizes that a class of heads takes, however loud the noise
 HALVING = 2.7  # the gain in noise from half as many tokens, which costs as much as a second class
 EACH = 45  # queries of fine answers that learning aims to keep to, for each dimension
@@ -64,22 +64,24 @@ def read_opposed_scores(
         return mixer
 
     # The mixer foresees only the steps' own rounding, so a pilot measures how much more there is.
-    reader = _sized(mixer := mixer_for(1, 0), np.arange(len(values)), SPREAD * soft / 2, soft)
-    pilot = _Table(reader, last, PILOT)
+    reader = _sized(
+        mixer := mixer_for(1, 0), np.arange(len(values)), OPPOSED_SPREAD * soft / 2, soft
+    )
+    pilot = _OpposedTable(reader, last, PILOT)
     strong = pilot.signal >= pilot.signal.max() / RANGE
-    gained = max(1, min(SPREAD / (pilot.signal.max() or 1), _widest(mixer)) / reader.size)
+    gained = max(1, min(OPPOSED_SPREAD / (pilot.signal.max() or 1), _widest(mixer)) / reader.size)
     ratio = np.max(pilot.noise[strong] / pilot.signal[strong].clip(min=1e-300)) / gained
     noise_factor = float(np.clip(ratio / mixer.noise, 1, 1e3))
-    strengths = np.maximum(pilot.signal, max(SPREAD / _widest(mixer), 1e-100))
+    strengths = np.maximum(pilot.signal, max(OPPOSED_SPREAD / _widest(mixer), 1e-100))
     # Errors in the values leak the other heads' scores into those of a uniform head.
     strengths[pilot.signal < min(10 * pilot.noise.max(), max(leak, LEAK) * pilot.signal.max())] = 0
     classes = classes_of(noise_factor * mixer.noise, g.findings, strengths, NARROWEST)
 
     def reader_for(chosen: Array) -> Opposed:
-        return _sized(mixer, chosen, SPREAD / max(pilot.signal[chosen].max(), 1e-100), soft)
+        return _sized(mixer, chosen, OPPOSED_SPREAD / max(pilot.signal[chosen].max(), 1e-100), soft)
 
     if len(classes) > 1:  # a sharp head is often read no better than those that its steps slight
-        both = _Table(reader_for(joined := np.concatenate(classes[:2])), last, PILOT)
+        both = _OpposedTable(reader_for(joined := np.concatenate(classes[:2])), last, PILOT)
         sharp, faint = np.split(both.noise / both.signal.clip(min=1e-300), [len(classes[0])])
         if both.seen.all() and faint.max() < HALVING * sharp.max():
             classes[:2] = [joined]
@@ -106,8 +108,8 @@ def _sized(mixer: Mixer, heads: Array, size: float, soft: float) -> Opposed:
 
 
 def _read_class(reader: Opposed, last: Array, queries: int, problem: Problem) -> list[Head]:
-    def table_from(mixer: Mixer) -> _Table:
-        return _Table(replace(reader, mixer=mixer), last)
+    def table_from(mixer: Mixer) -> _OpposedTable:
+        return _OpposedTable(replace(reader, mixer=mixer), last)
 
     on_rank, longest = problem.claims.require_rank_with_bias, problem.longest
     table, matrices = read_enough(table_from, reader.mixer, reader.heads, queries, on_rank)
@@ -130,7 +132,7 @@ def _plain(scores: Matrix, to_tokens: Array, to_last: Array, v: Matrix) -> Head:
     return Head(Matrix(*left, right[:, :-1]), Matrix(*left, right[:, -1:]).dense()[:, 0], v)
 
 
-class _Table:
+class _OpposedTable:
     """Each head's scores, with a row for each u and a column for each last token."""
 
     def __init__(self, reader: Opposed, last: Array, most: float = np.inf) -> None:

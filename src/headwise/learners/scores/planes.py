@@ -54,7 +54,7 @@ def fitted(start: Planes, rank: int, corners: dict[int, Array], noise: float) ->
     variances = np.sum(outside**2, axis=(1, 2), keepdims=True) / (rows * columns - rank**2)
     weights = 1 / np.sqrt(variances).clip(min=max(noise, 1e-15 * np.abs(tables).max(), 1e-100))
     keys, queries = left[:rows].T @ start.keys[:rows], right[:columns].T @ start.queries[:columns]
-    fit = _Fit(Planes(keys, queries, start.angles), shifts, weights, weights * cores)
+    fit = _PlanesGuess(Planes(keys, queries, start.angles), shifts, weights, weights * cores)
     fit = descended(fit, STEPS, ENOUGH)
     return Planes(left @ fit.planes.keys, right @ fit.planes.queries, fit.planes.angles)
 
@@ -73,7 +73,7 @@ def _inverse(gram: Array) -> Array:
     return np.asarray(np.linalg.inv(gram + (1e-12 * np.trace(gram) + 1e-100) * np.eye(len(gram))))
 
 
-class _Fit:
+class _PlanesGuess:
     """Planes, and what they miss of the weighted tables."""
 
     def __init__(self, planes: Planes, shifts: Array, weights: Array, tables: Array) -> None:
@@ -82,10 +82,10 @@ class _Fit:
         self.residual = tables - planes.keys @ self._turned.mT
         self.misfit = norm(self.residual)
 
-    def linearised(self, damping: float) -> Step["_Fit"]:
+    def linearised(self, damping: float) -> Step["_PlanesGuess"]:
         return Step(lambda _: self._stepped())
 
-    def _stepped(self) -> "_Fit":
+    def _stepped(self) -> "_PlanesGuess":
         """After a step of Gauss–Newton, in which each kind of unknown has its own conditioner."""
         (shifts, weights, _), turned = self._data, self._turned
         keys, queries, angles = self.planes.keys, self.planes.queries, self.planes.angles
@@ -120,10 +120,12 @@ class _Fit:
         with np.errstate(all="ignore"):  # on tables of mere noise it can break down, and gives NaN
             step = cg(A, target, M=M, maxiter=INNER, rtol=1e-9)[0]
         key, query, angle = parts(step if np.isfinite(step).all() else np.zeros(len(step)))
-        return _Fit(Planes(keys + key, queries + query, angles + angle), *self._data)._best_keys()
+        return _PlanesGuess(
+            Planes(keys + key, queries + query, angles + angle), *self._data
+        )._best_keys()
 
-    def _best_keys(self) -> "_Fit":
+    def _best_keys(self) -> "_PlanesGuess":
         """The tables are linear in the keys, so this undoes most of a step's curvature."""
         planes, turned = self.planes, self._turned
         step = (self.residual @ turned).sum(0) @ _inverse((turned.mT @ turned).sum(0))
-        return _Fit(Planes(planes.keys + step, planes.queries, planes.angles), *self._data)
+        return _PlanesGuess(Planes(planes.keys + step, planes.queries, planes.angles), *self._data)

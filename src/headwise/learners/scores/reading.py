@@ -6,7 +6,7 @@ from headwise.arrays import Array, lengths, norm
 from headwise.errors import Setback
 from headwise.learners.scores.biases import clear_of_biases, fitting, read_along_biases, read_biases
 from headwise.learners.scores.effort import budget, goal
-from headwise.learners.scores.mixtures import HARD, LOSS, PILOT, SPREAD, Mixer, largest_rms
+from headwise.learners.scores.mixtures import HARD, LOSS, MIXED_SPREAD, PILOT, Mixer, largest_rms
 from headwise.learners.scores.tables import BLOCK, OnRank, read_enough
 from headwise.models.head import Head
 from headwise.models.matrix import Matrix
@@ -95,11 +95,13 @@ def _scales(mixer: Mixer, heads: Array, strength: float, least: float) -> tuple[
     # Tokens of equal size would do, but a long u lifts the answers above an offset's rounding.
     wanted = max(16 * np.sqrt(d * norm(g.q) / strength), least)
     size, start = fitting(mixer, heads, min(wanted, _longest(mixer)))
-    step = _within_domain(mixer, size, SPREAD * np.sqrt(d) * norm(g.q) / (size * strength))
+    step = _within_domain(mixer, size, MIXED_SPREAD * np.sqrt(d) * norm(g.q) / (size * strength))
     steps = step * _directions(mixer)[:PILOT]
     spread = largest_rms(mixer.moves(np.arange(len(start)), steps, size, start, heads))
     # The last token's own score, which is only rounding here, must stay moderate too.
-    return size, _within_domain(mixer, size, min(step * SPREAD / max(spread, 1e-9), 30 * size))
+    return size, _within_domain(
+        mixer, size, min(step * MIXED_SPREAD / max(spread, 1e-9), 30 * size)
+    )
 
 
 def _directions(mixer: Mixer) -> Array:
@@ -125,7 +127,7 @@ def _read(
     """Read enough to meet the goal, as far as about so many queries allow."""
     d, steps = len(mixer.dual), step * _directions(mixer)
     table, found = read_enough(
-        lambda mixer: _Table(mixer, heads, size, steps), mixer, heads, queries, on_rank
+        lambda mixer: _MixedTable(mixer, heads, size, steps), mixer, heads, queries, on_rank
     )
     zero = Matrix(np.zeros((d, 0)), np.zeros((0, d + 1)))
     read = [
@@ -136,7 +138,7 @@ def _read(
     return [(W, bias - error) for (W, bias), error in zip(read, leaked, strict=True)]
 
 
-class _Table:
+class _MixedTable:
     """Each head's scores, with a row for each u. Column 0 is at q = 0, and 1 + j at `steps[j]`."""
 
     def __init__(self, mixer: Mixer, heads: Array, size: float, steps: Array) -> None:

@@ -13,7 +13,7 @@ from scipy.special import logsumexp, softmax
 from headwise.arrays import Array, norm, svd
 from headwise.errors import OracleError
 from headwise.learners.scores.low_rank import CLEAR, rank_above_noise
-from headwise.learners.scores.opposed import Opposed, Reading
+from headwise.learners.scores.opposed import OddAndEven, Opposed
 from headwise.learners.scores.planes import Planes, fitted
 from headwise.learners.scores.tables import SPARE
 from headwise.models.matrix import Matrix
@@ -152,7 +152,7 @@ def _rotary(planes: Planes, distances: Array, to_tokens: Array, to_last: Array) 
 
 
 def _with_key_bias(
-    rotary: Rotary, h: int, readings: dict[int, Reading], centres: Array, last: Array
+    rotary: Rotary, h: int, readings: dict[int, OddAndEven], centres: Array, last: Array
 ) -> Rotary:
     """The key bias adds to the scores whatever the step, so it is in their even part."""
     queries, m = last @ rotary.query[:, :-1].T + rotary.query[:, -1], readings[0].even.shape[1]

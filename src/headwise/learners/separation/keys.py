@@ -22,7 +22,7 @@ MISSED = 1e-2  # the most that heads which the first slice missed can add to the
 ROUNDS = 3  # of reading the keys, should a slice along them show more heads
 UNIFORM = 1e-3  # a head with scores below this, and lost in the noise, is taken to have none
 CARRIER = 3  # its length over the soft one. Its own score is zero, but is rounded all the same.
-SPREAD = 0.8  # of the sharpest head's scores on the steps that are read
+KEY_SPREAD = 0.8  # of the sharpest head's scores on the steps that are read
 OPPOSED = 8  # steps that also go the other way, whose mean is a reading at zero
 
 
@@ -120,7 +120,7 @@ def _read_keys(g: Differences, fit: SliceFit, soft: float) -> Keys:
 
     # The more of the keys that the slice holds, the longer the steps off it can be.
     sharpest = np.sqrt(np.mean(slopes(others[:OPPOSED], soft / 3) ** 2, axis=1).max())
-    length = min(SPREAD / (sharpest or 1e-100), 2 * CARRIER * soft)
+    length = min(KEY_SPREAD / (sharpest or 1e-100), 2 * CARRIER * soft)
     return Keys(inner @ basis + slopes(others, length) @ others, shifts)
 
 

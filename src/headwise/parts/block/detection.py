@@ -1,7 +1,5 @@
 """Whether an oracle is one pre-norm block, and what kind of norm it has."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from headwise.arrays import EPSILON, Array, lengths, norm, rms
@@ -55,7 +53,7 @@ def find_spike(access: Access, rng: np.random.Generator) -> float:
             "its answer to a large last token is not that token, so it has no plain residual "
             "connection. `recover` needs none"
         )
-    if find_norm_after(replace(access, outputs=d), rng):
+    if find_norm_after(access, rng):
         raise RecoveryError(
             "The oracle is attention with a norm after its residual, and no block. Use `recover`."
         )

@@ -24,12 +24,8 @@ SHORTFALL = 1e-2  # of an output's square from the sphere's, at which eps is rea
 
 def find_norm_after(access: Access, rng: np.random.Generator) -> tuple[Norm, Array, Array] | None:
     """The norm, `linear` and the offset, or None. A norm that cannot be undone raises."""
-    if access.outputs != access.dim:
-        return None
     X = access.domain.sample(measure.SAMPLES, 1, 1, rng)
-    answers = access.ask(X)
-    noise = measure.noise(access, X[:4], rng) / (rms(answers - answers.mean(axis=0)) or 1)
-    if not _ends_in_norm(access, noise, rng):
+    if (noise := noise_on_ellipsoid(access, X, rng)) is None:
         return None
     try:
         if found := _read_norm(access, noise, rng):
@@ -42,19 +38,22 @@ def find_norm_after(access: Access, rng: np.random.Generator) -> tuple[Norm, Arr
     raise RecoveryError(Cause.COARSE_NORM(noise=noise) if noise > COARSEST else Cause.POST_NORM())
 
 
-def _ends_in_norm(access: Access, noise: float, rng: np.random.Generator) -> bool:
-    """Whether the answers lie on an ellipsoid along the axes. `noise` is relative."""
-    d = access.dim
+def noise_on_ellipsoid(access: Access, X: Array, rng: np.random.Generator) -> float | None:
+    """The relative noise on single tokens X, if answers lie on an ellipsoid along the axes."""
+    answers, d = access.ask(X), access.dim
+    if answers.shape[1] != d:
+        return None
+    noise = measure.noise(access, X[:4], rng) / (rms(answers - answers.mean(axis=0)) or 1)
     sizes = 2 ** rng.uniform(3, 7, (3 * d + 20, 1, 1))
     X = access.domain.sample(len(sizes), 1, sizes, rng)
     if rms(access.ask(X[:8])) > 2 * rms(access.ask(X[:8] / 4)):  # so a few queries rule most out
-        return False
+        return None
     answers = access.ask(X)
     answers = answers - answers.mean(axis=0)
     design = np.hstack([answers, answers**2])
     design /= lengths(design.T).clip(min=1e-300)
     misfit = design @ np.linalg.lstsq(design, np.ones(len(X)))[0] - 1
-    return bool(norm(misfit) / np.sqrt(d + 20) < np.clip(noise, *ROUND))
+    return noise if norm(misfit) / np.sqrt(d + 20) < np.clip(3 * noise, *ROUND) else None
 
 
 def _read_norm(
