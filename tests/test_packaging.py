@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -25,3 +27,10 @@ def test_the_licence_file_is_the_one_declared():
     (name,) = SETTINGS["project"]["license-files"]
     title = (ROOT / name).read_text(encoding="utf-8").splitlines()[0]
     assert title == f"{SETTINGS['project']['license']} License"
+
+
+def test_importing_every_name_loads_no_optional_library():
+    code = (
+        "from headwise import *; import sys; assert not {'torch', 'transformers'} & {*sys.modules}"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

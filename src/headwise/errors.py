@@ -8,12 +8,13 @@ from headwise.reasons import Cause, Reason
 class HeadwiseError(Exception):
     """The base of every error that headwise raises for an oracle, a recovery or a file."""
 
+    reasons: tuple[Reason, ...] = ()
+
     def __init__(self, *reasons: Reason | str) -> None:
-        self.reasons: list[Reason] = []
         self.add(*reasons)
 
     def add(self, *reasons: Reason | str) -> Self:
-        self.reasons += [x if isinstance(x, Reason) else Cause.OTHER(text=x) for x in reasons]
+        self.reasons += tuple(x if isinstance(x, Reason) else Cause.OTHER(text=x) for x in reasons)
         gap = "\n" if self.because(Cause.METHOD_FAILED) else " "  # a line for each method
         self.args = (gap.join(map(str, self.reasons)),)
         return self
@@ -32,8 +33,8 @@ class RecoveryError(HeadwiseError):
     `partial` is the best unverified `Recovery`, or None. `queries` is how many the whole run asked.
     """
 
-    def __init__(self, *reasons: Reason | str, partial: Any = None) -> None:
-        super().__init__(*reasons)
+    def __init__(self, message: Reason | str, partial: Any = None) -> None:
+        super().__init__(message)
         self.partial, self.queries = partial, 0
 
 

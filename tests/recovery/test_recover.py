@@ -2,6 +2,7 @@ import dataclasses
 import re
 from decimal import Decimal
 from fractions import Fraction
+from inspect import signature
 
 import numpy as np
 import pytest
@@ -223,3 +224,9 @@ def test_progress(capsys):
     printed = capsys.readouterr()
     assert all(word in printed.err for word in ("check", f"{result.queries:,} queries", "left"))
     assert not printed.out
+
+
+def test_the_keywords_show_in_the_signature_and_no_other_is_taken():
+    assert signature(recover).parameters["check_length"].default == 256
+    with pytest.raises(TypeError, match="unexpected keyword argument 'max_query'"):
+        recover(Attention.random(2, 1), max_query=5)

@@ -162,7 +162,7 @@ def test_an_odd_exception_is_a_row_too():
 
     methods = {
         "no message": raising(Mute()),
-        "a bare model": raising(RecoveryError("stuck", partial=hidden(2, 1, 0))),
+        "a bare model": raising(RecoveryError("stuck", hidden(2, 1, 0))),
         "another problem's model": lambda _: verify(hidden(3, 1, 0), hidden(3, 1, 1), rng=0),
     }
     rows = sweep(methods, sizes="2x1", trials=1).rows
@@ -355,3 +355,17 @@ def test_the_plot_and_the_summary_show_the_rows():
     cells = str(found).splitlines()[1].split()
     assert cells[:5] == ["random", "2x1", "float64", "isolation", "1/1"]
     assert cells[7] == f"{found.rows[0].queries:,}"
+
+
+def test_a_learners_own_kind_of_error_is_a_row():
+    class Mine(RecoveryError):
+        def __init__(self):
+            self.partial = None
+
+        def __str__(self):
+            return "my own words"
+
+    def learn(problem):
+        raise Mine
+
+    assert sweep(learn, sizes="3x2", trials=1).rows[0].failure == "Mine: my own words"

@@ -1,10 +1,9 @@
 """Putting a recovered layer back into its Hugging Face model."""
 
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 from transformers import PreTrainedModel
 
 from headwise.adapters.copies import Copy
@@ -22,34 +21,18 @@ from headwise.adapters.saved import require_layer
 from headwise.adapters.weights import confirmed_layer, layer_of
 from headwise.arguments import tolerance, whole
 from headwise.arrays import Array, norm, relative
-from headwise.models.attention import Attention, unwrap
-from headwise.models.base import Model
+from headwise.models.attention import unwrap
 from headwise.models.canonical import separation
 from headwise.models.factors import Shape, arranged, to_projections
 from headwise.models.layer import Layer
 from headwise.models.norms import Norm
 from headwise.models.rotary import LONGEST
 
-Host = TypeVar("Host", bound=torch.nn.Module)
-
 CHANGES = 1e-2, 0.3  # allowed by default: past a real layer's error in float32, and in any type
 QUIET = 1e-4  # the mean square of the smallest tokens on which a norm's eps is judged
 
 
-class Result(Protocol):
-    @property
-    def model(self) -> Model: ...
-
-
-def substitute(
-    model: Host, recovered: Attention | Result, layer: int = 0, *, tol: float | None = None
-) -> Host:
-    """A copy of a Hugging Face model, with `recovered` written into one layer's own projections.
-
-    `recovered` is an `Attention` or a `Recovery`. If it has a norm it stands for the sublayer. A
-    `ValueError` says so if the host's shapes would change it by more than `tol`. None allows 1%,
-    or a `Recovery`'s largest uncertainty if that is more.
-    """
+def substituted(model: Any, recovered: object, layer: int, tol: float | None) -> Any:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"expected a Hugging Face model, not {type(model).__name__}")
     found, name = unwrap(getattr(recovered, "model", recovered)).rounded, type(model).__name__
@@ -66,8 +49,7 @@ def substitute(
     assert runner
     wanted, layout = _write(found, module, runner, longest)
     _require_same(wanted, confirmed_layer(module, runner), longest, tol, layout)
-    result: Host = twin
-    return result
+    return twin
 
 
 def _write(found: Layer, module: Any, runner: AttentionRunner, longest: int) -> tuple[Layer, str]:

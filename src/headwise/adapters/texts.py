@@ -18,15 +18,7 @@ MAX_TOKENS = 100_000
 BATCH_TOKENS = 4096
 
 
-def activations(
-    name: str | os.PathLike[str], texts: Iterable[str], layer: int | range = 0
-) -> Array:
-    """The sequences (batch, n, dim) that enter a layer, or the first of a range, on these texts.
-
-    n is the texts' median count of tokens, from 3 to 256. A longer text takes several sequences,
-    and a sequence that is left short goes on with the next text, so none holds padding. Blank
-    texts are left out, and the rest may hold 100,000 tokens.
-    """
+def entering(name: str | os.PathLike[str], texts: Iterable[str], layer: int | range) -> Array:
     texts = _checked(texts)
     layer = whole("layer", layer.start if isinstance(layer, range) else layer, 0)
     model, blocks = saved_blocks(name, range(layer + 1), "block", at_zero=False)

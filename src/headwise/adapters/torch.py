@@ -12,14 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from headwise.adapters.choices import is_zero, part_name
 from headwise.adapters.copies import Copy
-from headwise.adapters.modules import class_of, require_self_contained
 from headwise.adapters.positions import EVERY
-from headwise.adapters.runners import AttentionRunner, StackRunner, choose, drop_shortcut
+from headwise.adapters.runners import AttentionRunner, StackRunner, drop_shortcut
 from headwise.adapters.settings import InType, plain_settings
 from headwise.adapters.trial import require_independent, require_same, restored
-from headwise.arguments import readout_vector, real_array, whole
+from headwise.arguments import readout_vector, real_array
 from headwise.arrays import Array, dots
 from headwise.errors import OracleError
 
@@ -29,47 +27,6 @@ REAL_TOKENS = (
     "A target takes real-valued tokens (batch, n, dim), so pass the layers that follow the "
     "embedding."
 )
-
-
-def from_torch(
-    module: torch.nn.Module,
-    *,
-    readout: ArrayLike | None = None,
-    dtype: object = None,
-    positions: str | None = None,
-    dim: int | None = None,
-    part: str | None = None,
-    call: Forward | None = None,
-) -> TorchOracle:
-    """An oracle that runs a copy of a module, in eval mode on the module's device.
-
-    Args:
-        module: an `nn.MultiheadAttention`, an `nn.TransformerEncoderLayer`, a supported Hugging
-            Face attention module or block, or any module whose forward maps (batch, n, dim) to
-            every position's output or the last one's. It is run on a few tokens, to confirm the
-            copy, and is not changed.
-        readout: a vector. The answer is then its inner product with the output, a scalar.
-        dtype: the type that the copy computes in, such as "float64". None keeps the module's.
-        positions: "zero" puts every token of a rotary layer at position 0. None is 0 to n - 1.
-        dim: the tokens' dimension, for a module that does not show it.
-        part: of a supported block, "attention", "sublayer" or "block". None is the whole module.
-        call: `call(module, x)` runs the copy, for a forward that needs a mask or other arguments.
-    """
-    at_zero = is_zero(positions)
-    part = None if part is None else part_name(part)
-    class_of(module)  # refuses anything but a torch module
-    if call is not None and not callable(call):
-        raise TypeError(f"call must be a function of a module and tokens, not {call!r}")
-    module, known = (module, None) if call else choose(module, part, at_zero)
-    if (positions or part) and not known:
-        raise ValueError(
-            f"`{'part' if part else 'positions'}` goes with the supported Hugging Face families "
-            "only, and not with `call`"
-        )
-    if not (known or call):
-        require_self_contained(module)
-    dim = None if dim is None or known else whole("dim", dim, 1)
-    return TorchOracle(module, known, readout, float_type(dtype), dim, call=call)
 
 
 class TorchOracle:

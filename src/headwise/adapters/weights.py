@@ -1,6 +1,5 @@
 """The true model, read from a layer's weights. For comparison only: no learner imports this."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from headwise.adapters.choices import is_zero, part_name
 from headwise.adapters.modules import family_of, unsupported
 from headwise.adapters.projections import read_norm, read_projections
 from headwise.adapters.runners import AttentionRunner, SublayerRunner, choose
 from headwise.adapters.torch import TorchOracle
-from headwise.arguments import readout_vector, whole
+from headwise.arguments import readout_vector
 from headwise.arrays import Array
-from headwise.extras import require
 from headwise.models.attention import Attention, wrap
 from headwise.models.folding import with_norm
 from headwise.models.layer import Layer
@@ -28,36 +25,9 @@ LENGTHS = (1, 3, 9, LONGEST + 1)
 SCALES = (0.03, 1.0, 30.0)  # of the tokens, so that sharp and flat heads both show their scores
 
 
-def read_weights(
-    module_or_name: torch.nn.Module | str | os.PathLike[str],
-    layer: int = 0,
-    readout: ArrayLike | None = None,
-    *,
-    part: str = "attention",
-    positions: str | None = None,
+def weights_of(
+    module: torch.nn.Module, part: str, at_zero: bool, readout: ArrayLike | None
 ) -> Attention:
-    """The `Attention` that `from_torch` or `from_pretrained` answers with, in the layer's order.
-
-    `part="sublayer"` adds the norm and the residual. `part="block"` is what `recover_from_block`
-    finds: the sublayer of a pre-norm block, without its offset. `positions="zero"` reads a rotary
-    layer as it acts with every token at position 0.
-
-    A projection with an adapter or a hook is read as it acts. The result is confirmed against the
-    module's own forward pass on up to 256 tokens, and a module that computes anything else raises a
-    `ValueError`. If the layer has a sliding window, or changes its angles past some length, the
-    result refuses longer sequences.
-    """
-    part, at_zero = part_name(part), is_zero(positions)
-    if isinstance(module_or_name, str | os.PathLike):
-        require("transformers")
-        from headwise.adapters.saved import saved_blocks
-
-        layers = range(whole("layer", layer, 0), layer + 1)
-        _host, (module,) = saved_blocks(module_or_name, layers, part, at_zero)
-    elif layer != 0:
-        raise ValueError("`layer` goes with a model's name or folder; a module is one layer")
-    else:
-        module = module_or_name
     module, known = choose(module, "sublayer" if part == "block" else part, at_zero)
     if not known:
         raise unsupported(module, "The weights of any other cannot be read.")
@@ -125,8 +95,7 @@ def layers_in(oracle: TorchOracle, module: torch.nn.Module, readout: Any) -> lis
     def read(block: torch.nn.Module, part: str, readout: ArrayLike | None = None) -> Attention:
         kind = family_of(block, "block")
         part = "sublayer" if part == "block" and kind and not kind.norm_first(block) else part
-        positions = "zero" if oracle.at_position_zero else None
-        return read_weights(block, readout=readout, part=part, positions=positions)
+        return weights_of(block, part, oracle.at_position_zero, readout)
 
     try:
         if isinstance(oracle.runner, AttentionRunner):

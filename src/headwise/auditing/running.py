@@ -9,7 +9,7 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike
 
-from headwise.adapters.choices import is_module
+from headwise.adapters.entries import from_torch, is_module
 from headwise.arguments import Seed, optional_whole, run_seed, tokens
 from headwise.arrays import Array
 from headwise.auditing import cost
@@ -78,10 +78,7 @@ def audit(
         tell: gets the cost before any query, and then each finding. None prints to stderr.
     """
     started = time.perf_counter()
-    if is_module(oracle):
-        from headwise.adapters.torch import from_torch
-
-        oracle = from_torch(oracle, dim=dim)
+    oracle = from_torch(oracle, dim=dim) if is_module(oracle) else oracle
     dim = Gateway(oracle, dim).domain.dim
     if not isinstance(block, bool | None):
         raise TypeError(f"block must be True, False or None, not {block!r}")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 from typer import Option
 
-import headwise
+from headwise.adapters.entries import activations
 from headwise.arguments import MAX_CHARACTERS
 from headwise.arrays import Array
 from headwise.auditing import running
@@ -76,7 +76,7 @@ def audit(
             part = "block"
         oracle = open_target(target, dim, Choice(layers, part, dtype, positions))
         X = _sequences(inputs) if inputs else None
-        X = headwise.activations(target, texts, layers or 0) if texts else X
+        X = activations(target, texts, layers or 0) if texts else X
         notes = [f"layer{'s' * several} {layer or 0}"] * pretrained
         notes += [f"the {part}{'s' * several}"] * bool(part)
         notes += [f"in {dtype}"] * bool(dtype) + ["at position zero"] * bool(positions)

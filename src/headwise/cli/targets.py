@@ -8,8 +8,14 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-import headwise
-from headwise.adapters.choices import is_module, is_zero, part_name
+from headwise.adapters.entries import (
+    from_pretrained,
+    from_torch,
+    is_module,
+    is_zero,
+    part_name,
+    read_weights,
+)
 from headwise.adapters.onnx import from_onnx
 from headwise.arguments import dimension
 from headwise.cli.scripts import Runner, named_in_script, run_script
@@ -89,7 +95,7 @@ def file_of(target: str) -> Path:
 def open_target(target: str, dim: int | None, choice: Choice) -> Oracle:
     if kind_of(target) == "pretrained":
         layer, part = 0 if choice.layer is None else choice.layer, choice.part or "attention"
-        return headwise.from_pretrained(
+        return from_pretrained(
             target, layer, part=part, dtype=choice.dtype, positions=choice.positions
         )
     if choice.layer is not None:
@@ -118,7 +124,7 @@ def open_pair(
     read = choice.matching(stored) if stored else choice
 
     def weights(source: Any, layer: Any, part: str) -> Stored:
-        return headwise.read_weights(
+        return read_weights(
             source, layer, part=read.part or part, positions=read.positions
         )._stored()
 
@@ -155,7 +161,7 @@ def _oracle(found: Any, dim: int | None, choice: Choice) -> Oracle:
     if not is_module(found):
         oracle: Oracle = found
         return oracle
-    return headwise.from_torch(
+    return from_torch(
         found, part=choice.part, dtype=choice.dtype, positions=choice.positions, dim=dim
     )
 

@@ -28,6 +28,7 @@ class Step(Generic[G]):
     take: Callable[[float], G]  # with this damping
     forecast: Callable[[], float] = lambda: math.nan  # the share of χ² to gain, if that is known
     least: float = LEAST  # damping
+    most: float = MOST
     growth: float = 10  # of the damping, after a step that gains nothing
 
 
@@ -41,7 +42,7 @@ def descent(guess: G, steps: int, stall: float, damping: float = 0) -> Iterator[
         step = guess.linearised(damping)
         while not (trial := step.take(damping)).misfit < guess.misfit:
             damping *= step.growth
-            if not 0 < damping <= MOST or step.forecast() < worthwhile:
+            if not 0 < damping <= step.most or step.forecast() < worthwhile:
                 return
         left, guess = trial.misfit / guess.misfit, trial
         yield guess

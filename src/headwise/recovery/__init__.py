@@ -5,11 +5,12 @@ from typing import Unpack, cast
 from headwise.models.attention import Attention, unwrap
 from headwise.oracle.calls import Oracle
 from headwise.recovery.call import started
-from headwise.recovery.options import CheckOptions, Options
+from headwise.recovery.options import CheckOptions, Options, spelt_out
 from headwise.recovery.result import Recovery
 from headwise.recovery.tasks import TASKS, verify_attention
 
 
+@spelt_out
 def recover(oracle: Oracle, dim: int | None = None, **options: Unpack[Options]) -> Recovery:
     """Recover an attention layer from its answers, and check the result on fresh queries.
 
@@ -46,6 +47,7 @@ def recover(oracle: Oracle, dim: int | None = None, **options: Unpack[Options]) 
     return _run("attention", oracle, dim, options)
 
 
+@spelt_out
 def recover_from_block(
     oracle: Oracle, dim: int | None = None, **options: Unpack[Options]
 ) -> Recovery:
@@ -58,6 +60,7 @@ def recover_from_block(
     return _run("block", oracle, dim, options)
 
 
+@spelt_out
 def recover_transformer(
     oracle: Oracle, dim: int | None = None, **options: Unpack[Options]
 ) -> Recovery:
@@ -69,6 +72,7 @@ def recover_transformer(
     return _run("transformer", oracle, dim, options)
 
 
+@spelt_out
 def recover_from_labels(
     oracle: Oracle, dim: int | None = None, **options: Unpack[Options]
 ) -> Recovery:
@@ -80,8 +84,9 @@ def recover_from_labels(
     return _run("labels", oracle, dim, options)
 
 
+@spelt_out
 def verify(model: Attention, oracle: Oracle, **options: Unpack[CheckOptions]) -> Recovery:
-    """Run `recover`'s probe and check on a model from anywhere. The keywords are `recover`'s.
+    """Run `recover`'s probe and check on a model from anywhere. `recover` explains the keywords.
 
     Returns a `Recovery` with the same promises. A model that fails raises `RecoveryError`,
     whose `.partial` holds the measured error.

@@ -62,8 +62,7 @@ def learn_and_check(methods: Sequence[Learner], problem: Problem, goal: Goal) ->
         if goal.part and not cause and any(failed.tried for failed in failures):
             cause = goal.part.explain(problem)
         advising = not cause or cause.cause is Cause.NO_SIGN  # guesses mislead beside a known cause
-        raise RecoveryError(
-            Cause.NO_MODEL(queries=problem.access.ledger.queries),
+        raise RecoveryError(Cause.NO_MODEL(queries=problem.access.ledger.queries)).add(
             *(failed.reason(advising) for failed in failures),
             *[Cause.PARTIAL()] * any(failed.rejected for failed in failures),
             *filter(None, [cause]),
@@ -139,8 +138,7 @@ def _checked(model: Model, problem: Problem, goal: Goal) -> tuple[Recovery, Verd
 
 
 def rejection(result: Recovery, verdict: Verdict) -> RecoveryError:
-    reason = Cause.REJECTED(objection=verdict.objection)
-    return RecoveryError(reason, *verdict.advice, partial=result)
+    return RecoveryError(Cause.REJECTED(objection=verdict.objection), result).add(*verdict.advice)
 
 
 def as_claimed(result: Recovery, claims: Claims) -> Recovery:

@@ -33,7 +33,7 @@ def suitable(methods: Sequence[Learner], outline: Outline) -> list[Learner]:
         return found
     whys = {name_of(method): ruled_out(method, outline) for method in methods}
     reasons = (Cause.METHOD_FAILED(method=name, why=why, advice="") for name, why in whys.items())
-    raise Unsuitable(Cause.NO_METHOD(), *reasons)
+    raise Unsuitable(Cause.NO_METHOD()).add(*reasons)
 
 
 def name_of(method: object) -> str:

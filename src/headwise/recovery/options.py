@@ -1,13 +1,18 @@
 """The keywords that the entry points share."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import TypedDict
+from inspect import Parameter, signature
+from typing import Any, TypedDict, TypeVar, get_args
 
 from headwise.arguments import Seed
+from headwise.checking.verdict import CHECK_LENGTH
 from headwise.learners.protocol import Learner
 from headwise.oracle.ledger import Observer
 from headwise.progress import Reporter
+
+Entry = TypeVar("Entry", bound=Callable[..., Any])
 
 
 class CheckOptions(TypedDict, total=False):
@@ -31,3 +36,13 @@ class Options(CheckOptions, total=False):
     method: Learner | None
     checkpoint: str | os.PathLike[str] | None
     executor: Executor | None
+
+
+def spelt_out(entry: Entry) -> Entry:
+    """Show each keyword of `**options` in the signature, for `help` and for notebooks."""
+    *named, options = (whole := signature(entry)).parameters.values()
+    for name, kind in get_args(options.annotation)[0].__annotations__.items():
+        default = CHECK_LENGTH if name == "check_length" else None
+        named.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind))
+    vars(entry)["__signature__"] = whole.replace(parameters=named)
+    return entry

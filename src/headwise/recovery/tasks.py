@@ -47,7 +47,7 @@ def find_transformer(call: Call) -> Recovery:
         heads = _learn_heads(short, part, replace(odd_problem, accuracy=NOISY))
     except RecoveryError as error:  # its `partial` is a model of the odd part, and no Transformer
         failure = "Learning the heads from T(X) − T(−X) failed."
-        raise type(error)(failure, *error.reasons) from None
+        raise type(error)(failure).add(*error.reasons) from None
 
     access = whole.within(odd_problem.access.domain)
     findings = odd_problem.findings.limited_to(FLOAT_DIGITS)

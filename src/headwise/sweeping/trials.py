@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from headwise.errors import HeadwiseError, RecoveryError
+from headwise.errors import RecoveryError
 from headwise.learners.protocol import Learner
 from headwise.models.agreement import PROMISE
 from headwise.models.attention import Attention, unwrap
@@ -129,9 +129,10 @@ class Trial:
 def _described(error: BaseException) -> str:
     """The failure on one line. A row has no traceback, so it says where a learner's code broke."""
     caught = TracebackException.from_exception(error)
-    reasons = error.reasons if isinstance(error, HeadwiseError) else [Cause.OTHER(text=caught)]
-    lines = (str(reason) for reason in reasons if reason.cause is not Cause.PARTIAL)
-    text = f"{type(error).__name__}: {' '.join(lines)}"
+    said = [str(caught)]
+    if isinstance(error, RecoveryError) and error.because(Cause.PARTIAL):  # a row has no `.partial`
+        said = [str(reason) for reason in error.reasons if reason.cause is not Cause.PARTIAL]
+    text = f"{type(error).__name__}: {' '.join(said)}"
     outside = [x for x in caught.stack if not Path(x.filename).is_relative_to(PACKAGE)]
     if outside and not isinstance(error, RecoveryError):
         *_, last = (x for x in outside if x.filename == outside[0].filename)

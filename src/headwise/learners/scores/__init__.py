@@ -1,1 +1,1 @@
-"""OddAndEven each head's W from measured scores, for any learner."""
+"""Reading each head's W from measured scores, for any learner."""

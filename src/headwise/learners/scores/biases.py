@@ -1,4 +1,4 @@
-"""OddAndEven a `Mixer`'s scores where large query biases would saturate long rows."""
+"""Reading a `Mixer`'s scores where large query biases would saturate long rows."""
 
 from dataclasses import replace
 

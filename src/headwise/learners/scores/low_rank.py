@@ -1,4 +1,4 @@
-"""OddAndEven matrices of unknown rank r from about r of their columns and r of their rows."""
+"""Reading matrices of unknown rank r from about r of their columns and r of their rows."""
 
 from collections.abc import Callable
 

@@ -147,7 +147,7 @@ class SliceFit:
             step = np.linalg.solve(curvature + damping * scales, gradient)
             return SliceFit(self.data, self.keys + step.reshape(self.keys.shape))
 
-        return Step(take)
+        return Step(take, most=3e5 * damping)  # six tries: tiny steps would only creep on
 
     def removal_costs(self) -> Array:
         """How far the squared misfit would rise without each head, if the other keys stayed."""
