@@ -26,7 +26,7 @@ ALLOWED = {
     "least_squares": CORE,
     "learners": CORE | {"least_squares"},
     "checking": CORE | {"least_squares"},
-    "parts": CORE | {"learners", "checking"},
+    "parts": CORE | {"least_squares", "learners", "checking"},
     "recovery": CORE | {"learners", "checking", "parts"},
     "sweeping": {"models", "oracle", "learners", "recovery"},
     "paper": CORE | {"learners", "checking", "recovery", "sweeping"},
@@ -87,7 +87,7 @@ def test_no_part_is_named_outside_its_table():
     own = tuple(f"{part.__module__}." for part in PARTS)
     users = {x for x in FILES if any(name.startswith(own) for name in imports(x))}
     outside = {x.relative_to(SOURCE).as_posix() for x in users if SOURCE / "parts" not in x.parents}
-    # `recover_from_block` is the one entry point for a single part, and an audit calls it too.
+    # A block alone has entry points of its own, and an audit calls them too.
     assert outside == {"recovery/tasks.py", "auditing/exact.py"}
 
 
@@ -108,14 +108,18 @@ def test_only_an_access_leads_to_the_oracle(folder):
     assert not [name for name in imports(SOURCE / folder) if name.startswith(banned)]
 
 
-def test_heavy_libraries_stay_in_the_adapters_and_imitation():
+def test_heavy_libraries_stay_in_the_adapters_imitation_and_the_whole_blocks_learner():
     users = {
         file.relative_to(SOURCE).as_posix()
         for file in SOURCE.rglob("*.py")
         if any(name.startswith(("torch", "transformers", "onnx")) for name in imports(file))
     }
-    assert {name for name in users if not name.startswith(("adapters/", "imitation/"))} == {
-        "models/torch_modules.py"
+    folders = "adapters/", "imitation/", "learners/network/", "learners/heads/"
+    assert {name for name in users if not name.startswith(folders)} == {
+        "models/torch_modules.py",
+        "least_squares/autograd.py",
+        "least_squares/solving.py",
+        "parts/block/whole/learning.py",
     }
 
 

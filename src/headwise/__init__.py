@@ -26,8 +26,10 @@ from headwise.learners.isolation import Isolation
 from headwise.learners.protocol import Problem
 from headwise.learners.separation import Separation
 from headwise.models.attention import Attention
+from headwise.models.block import Block
 from headwise.models.comparison import compare, distance, equivalent
 from headwise.models.distinguishing import distinguish
+from headwise.models.feed_forward import FeedForward
 from headwise.models.kinds import load
 from headwise.models.norms import Norm
 from headwise.models.transformer import Transformer
@@ -37,6 +39,7 @@ from headwise.recovery import (
     recover_from_block,
     recover_from_labels,
     recover_transformer,
+    recover_whole_block,
     verify,
 )
 from headwise.recovery.result import Recovery
@@ -46,8 +49,10 @@ from headwise.version import __version__ as __version__
 __all__ = [
     "Attention",
     "Audit",
+    "Block",
     "BudgetExceeded",
     "CheckpointError",
+    "FeedForward",
     "Fit",
     "FormatError",
     "HeadwiseError",
@@ -78,6 +83,7 @@ __all__ = [
     "recover_from_block",
     "recover_from_labels",
     "recover_transformer",
+    "recover_whole_block",
     "substitute",
     "sweep",
     "verify",

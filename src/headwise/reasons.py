@@ -149,7 +149,8 @@ class Cause(Enum):
     BLOCK = (
         "The oracle acts as a whole pre-norm block: it has a residual connection, a norm before "
         "its attention, and a further part that is not linear. If that part is a feed-forward "
-        "network, use headwise.recover_from_block, or --block, to recover the attention half."
+        "network, use headwise.recover_from_block, or --block, to recover the attention half, and "
+        "recover_whole_block, or --whole-block, for all of it."
     )
     NO_BLOCK = "The oracle is not a pre-norm block: {seen}."
     NO_SPIKE = (
@@ -189,6 +190,30 @@ class Cause(Enum):
         "The oracle's outputs come from a LayerNorm or an RMSNorm. Undoing that takes very long "
         "tokens, which max_norm or the oracle's own range rules out. Query it in float32 or "
         "float64, without a limit."
+    )
+
+    # A block's feed-forward network
+    NO_UNITS = (
+        "Beside its attention, the block is linear in the normalised token, as far as the noise "
+        "shows. If it has no feed-forward network, use `recover`."
+    )
+    ENDLESS_SLOPES = (
+        "The slopes of the block's network span more than {rank:,} dimensions, or have no clear "
+        "end above the noise. Each unit takes one dimension, and a gated unit two. The likely "
+        "causes are more units than that, a mixture of experts, a further norm or layer inside the "
+        "network, and half precision."
+    )
+    EXPERTS = (
+        "What the block's network adds jumps between nearly equal tokens. A mixture of experts "
+        "does that, and so does an activation with a step. `recover_from_block` may still give the "
+        "attention."
+    )
+    MANY_UNITS = (
+        "The network has {units:,} units, but max_units={most:,}. Raise it or leave it out."
+    )
+    OTHER_ACTIVATION = (
+        "The network's units follow none of the activations tried ({tried}): the best misses "
+        "{share:.0%} of a typical unit's curve."
     )
 
     # What became of the methods and their models

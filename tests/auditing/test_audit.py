@@ -11,6 +11,7 @@ from commands import Page, quiet, run, run_json
 from oracles import Counted, encoder_layer, oracle, weights
 
 from headwise import Attention, Audit, OracleError, Row, __version__, audit, from_torch, recover
+from headwise.auditing.exact import Exact
 from headwise.recovery import driver
 
 HOSTILE = '</title><script>document.body.remove()</script><img src="x">{{ 7 * 7 }}'
@@ -241,6 +242,7 @@ def unconfirming(monkeypatch):
         return checked(model, problem, replace(goal, check=doubt))
 
     monkeypatch.setattr(driver, "_checked", doubting)
+    monkeypatch.setattr(Exact, "run_whole", lambda *_: None)  # as without torch
 
 
 def test_a_model_that_fits_but_is_not_confirmed_gives_no_comfort(unconfirming, tmp_path):

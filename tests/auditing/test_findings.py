@@ -13,6 +13,7 @@ from torch import nn
 from headwise import OracleError, audit, extras, from_torch
 from headwise.auditing import running
 from headwise.auditing.attacks import Imitator
+from headwise.auditing.exact import Exact
 from headwise.auditing.referee import Ordinary, Referee
 from headwise.auditing.target import Target
 
@@ -133,6 +134,7 @@ def scripted(monkeypatch):
         settings, attacking = [], Imitator.attack
         monkeypatch.setattr(Imitator, "_train", train)
         monkeypatch.setattr(Imitator, "attack", attack)
+        monkeypatch.setattr(Exact, "run_whole", lambda *_: None)  # its copy is not scripted
         return quiet(target or block(), **options)
 
     return found

@@ -14,6 +14,7 @@ from headwise.arrays import Array
 from headwise.extras import require
 from headwise.models.attention import Attention
 from headwise.models.base import Model
+from headwise.models.block import Block
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from headwise.adapters.torch import Forward, TorchOracle
 
 Host = TypeVar("Host", bound="torch.nn.Module")
-PARTS = ("attention", "sublayer", "block")
+PARTS = ("attention", "sublayer", "block", "whole")
 
 
 class Result(Protocol):
@@ -117,12 +118,12 @@ def read_weights(
     *,
     part: str = "attention",
     positions: str | None = None,
-) -> Attention:
-    """The `Attention` that `from_torch` or `from_pretrained` answers with, in the layer's order.
+) -> Attention | Block:
+    """The model that `from_torch` or `from_pretrained` answers with, in the layer's order.
 
     `part="sublayer"` adds the norm and the residual. `part="block"` is what `recover_from_block`
-    finds: the sublayer of a pre-norm block, without its offset. `positions="zero"` reads a rotary
-    layer as it acts with every token at position 0.
+    finds: the sublayer of a pre-norm block, without its offset. `part="whole"` gives the whole
+    `Block`. `positions="zero"` reads a rotary layer as it acts with every token at position 0.
 
     A projection with an adapter or a hook is read as it acts. The result is confirmed against the
     module's own forward pass on up to 256 tokens, and a module that computes anything else raises a
@@ -130,9 +131,11 @@ def read_weights(
     result refuses longer sequences.
     """
     require("torch")
-    from headwise.adapters.weights import weights_of
+    from headwise.adapters.weights import block_of, weights_of
 
-    part, at_zero = part_name(part), is_zero(positions)
+    as_block, part, at_zero = part == "whole", part_name(part), is_zero(positions)
+    if as_block and readout is not None:
+        raise ValueError('A whole block has no read-out, so leave it out with part="whole".')
     if isinstance(module_or_name, str | os.PathLike):
         require("transformers")
         from headwise.adapters.saved import saved_blocks
@@ -143,17 +146,18 @@ def read_weights(
         raise ValueError("`layer` goes with a model's name or folder; a module is one layer")
     else:
         module = module_or_name
-    return weights_of(module, part, at_zero, readout)
+    return block_of(module, at_zero) if as_block else weights_of(module, part, at_zero, readout)
 
 
 def substitute(
-    model: Host, recovered: Attention | Result, layer: int = 0, *, tol: float | None = None
+    model: Host, recovered: Attention | Block | Result, layer: int = 0, *, tol: float | None = None
 ) -> Host:
     """A copy of a Hugging Face model, with `recovered` written into one layer's own projections.
 
-    `recovered` is an `Attention` or a `Recovery`. If it has a norm it stands for the sublayer. A
-    `ValueError` says so if the host's shapes would change it by more than `tol`. None allows 1%,
-    or a `Recovery`'s largest uncertainty if that is more.
+    `recovered` is an `Attention`, a `Block` or a `Recovery`. An attention with a norm stands for
+    the sublayer, and a block for the whole block. A `ValueError` says so if the host's shapes would
+    change it by more than `tol`. None allows 1%, or a `Recovery`'s largest uncertainty if that is
+    more.
     """
     require("transformers", "torch")
     from headwise.adapters.substitution import substituted
@@ -191,4 +195,6 @@ def is_zero(positions: object) -> bool:
 def part_name(part: object) -> str:
     if part not in PARTS:
         raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
-    return str(part)
+    return (
+        "block" if part == "whole" else str(part)
+    )  # they differ only in what is read or recovered

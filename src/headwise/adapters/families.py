@@ -28,6 +28,8 @@ class Family:
     rotary: bool = True
     window: Literal["none", "all layers", "by layer type"] = "none"  # where the config's applies
     old_fields: tuple[str, ...] = ("rope_theta", "rope_scaling")  # that transformers translates
+    # In a pre-norm block: the network's gates if it has any, its inputs, and its outputs.
+    network: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 
     def norm_first(self, block: Any) -> bool:
         return bool(getattr(block, "norm_first", self.pre_norm))  # torch's layer has a choice
@@ -56,6 +58,7 @@ FAMILIES = [
         attention="attention",
         projections=("query_key_value", "dense"),
         interleaved=True,
+        network=("mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
         width="head_size",
         old_fields=(*Family.old_fields, "rotary_pct", "rotary_emb_base", "partial_rotary_factor"),
     ),
@@ -73,21 +76,25 @@ FAMILIES = [
     _plain(
         *("gpt2", "GPT2Attention", "GPT2Block", "h", "attn", "ln_1", "ln_2"),
         projections=("c_attn", "c_proj"),
+        network=("mlp.c_fc", "mlp.c_proj"),
     ),
     _plain(
         *("vit", "ViTAttention", "ViTLayer", "layers"),
         *("attention", "layernorm_before", "layernorm_after"),
+        network=("mlp.fc1", "mlp.fc2"),
     ),
     _plain(
         *("whisper", "WhisperAttention", "WhisperEncoderLayer", "encoder.layers"),
         *("self_attn", "self_attn_layer_norm", "final_layer_norm", "fc2"),
         arguments=(None,),
         projections=("q_proj", "k_proj", "v_proj", "out_proj"),
+        network=("fc1", "fc2"),
     ),
     _plain(
         *(None, "MultiheadAttention", "TransformerEncoderLayer", "layers"),
         *("self_attn", "norm1", "norm2", "linear2"),
         projections=(),  # it keeps them in tensors of its own
+        network=("linear1", "linear2"),
     ),
 ]
 # By `model_type`: well-known families, and the step of their attention that the formula lacks.

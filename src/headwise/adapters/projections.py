@@ -1,5 +1,6 @@
 """Reading and writing the four projections of a family's attention, and its norm."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, cast
@@ -39,12 +40,26 @@ def read_projections(runner: AttentionRunner, whole: nn.Module) -> Projections:
 
 
 def write_projections(family: Family, module: nn.Module, new: Projections) -> None:
-    """New modules take the projections' places, and so drop their adapters, hooks and ties."""
     *first, last = new.arrays
     if len(family.projections) == 2:
         fused = np.vstack(first)
         first = [fused[np.argsort(_fused_rows(family, len(fused), new.width))]]
-    for name, array in zip(family.projections, [*first, last], strict=True):
+    write_linears(module, family.projections, [*first, last])
+
+
+def read_network(family: Family, block: nn.Module, dim: int) -> tuple[list[Array], list[bool]]:
+    """The network's projections, as `Projections` holds the attention's, and which have biases."""
+    try:
+        *first, last = modules = [block.get_submodule(name) for name in family.network]
+    except AttributeError as error:
+        raise ValueError(f"This block's network is not its family's: {error}.") from None
+    arrays = [_affine(x, block, dim) for x in first]
+    return [*arrays, _affine(last, block, len(arrays[0]))], [*map(_has_bias, modules)]
+
+
+def write_linears(module: nn.Module, names: Sequence[str], arrays: list[Array]) -> None:
+    """New modules take the old ones' places, and so drop their adapters, hooks and ties."""
+    for name, array in zip(names, arrays, strict=True):
         module.set_submodule(name, _linear(array, module.get_submodule(name)))
 
 

@@ -1,5 +1,6 @@
 """Putting a recovered layer back into its Hugging Face model."""
 
+from collections.abc import Sized
 from dataclasses import replace
 from typing import Any
 
@@ -7,26 +8,32 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from headwise.adapters.copies import Copy
-from headwise.adapters.families import family_named
+from headwise.adapters.families import Family, family_named
 from headwise.adapters.modules import family_of
 from headwise.adapters.projections import (
     Projections,
+    read_network,
     read_norm,
     read_projections,
+    write_linears,
     write_norm,
     write_projections,
 )
 from headwise.adapters.runners import AttentionRunner, choose
 from headwise.adapters.saved import require_layer
-from headwise.adapters.weights import confirmed_layer, layer_of
+from headwise.adapters.weights import block_of, confirmed_layer, layer_of
 from headwise.arguments import tolerance, whole
 from headwise.arrays import Array, norm, relative
 from headwise.models.attention import unwrap
+from headwise.models.block import Block
 from headwise.models.canonical import separation
 from headwise.models.factors import Shape, arranged, to_projections
+from headwise.models.feed_forward import FeedForward, after_norm, with_activation
 from headwise.models.layer import Layer
 from headwise.models.norms import Norm
 from headwise.models.rotary import LONGEST
+from headwise.models.sphere import Sphere
+from headwise.models.unit_matching import network_differences
 
 CHANGES = 1e-2, 0.3  # allowed by default: past a real layer's error in float32, and in any type
 QUIET = 1e-4  # the mean square of the smallest tokens on which a norm's eps is judged
@@ -35,7 +42,8 @@ QUIET = 1e-4  # the mean square of the smallest tokens on which a norm's eps is 
 def substituted(model: Any, recovered: object, layer: int, tol: float | None) -> Any:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"expected a Hugging Face model, not {type(model).__name__}")
-    found, name = unwrap(getattr(recovered, "model", recovered)).rounded, type(model).__name__
+    given, name = getattr(recovered, "model", recovered), type(model).__name__
+    found = (given._attention() if isinstance(given, Block) else unwrap(given)).rounded
     known = np.max(getattr(recovered, "uncertainty", 0), initial=0)
     tol = float(np.clip(known, *CHANGES)) if tol is None else tolerance(tol)
     longest = int(min(getattr(recovered, "checked_length", 0) or LONGEST + 1, found.max_length)) - 1
@@ -49,7 +57,53 @@ def substituted(model: Any, recovered: object, layer: int, tol: float | None) ->
     assert runner
     wanted, layout = _write(found, module, runner, longest)
     _require_same(wanted, confirmed_layer(module, runner), longest, tol, layout)
+    if isinstance(given, Block):
+        _write_network(given, module, runner.family, tol)
     return twin
+
+
+def _write_network(found: Block, block: Any, family: Family, tol: float) -> None:
+    """Units that the host has to spare become zero."""
+    (network, _), norm_module = found._wired_network(), block.get_submodule(family.network_norm)
+    (*own, _), biased = read_network(family, block, found.dim)
+    if (spare := len(own[0]) - network.units) < 0 or len(own) != len(network._weights()):
+        raise ValueError(
+            f"The recovered network has {network.units:,} units, {_gates(network._weights())}, and "
+            f"the host's has {len(own[0]):,}, {_gates(own)}."
+        )
+    write_norm(norm_module, gained := _without_zeros(read_norm(norm_module, True, found.dim)))
+
+    def written(network: FeedForward) -> Block:
+        weights = np.pad(network._weights(), [(0, 0), (0, spare), (0, 0)])
+        outputs = np.column_stack([np.pad(network.outputs.T, [(0, 0), (0, spare)]), network.offset])
+        write_linears(
+            block, family.network, [*map(_behind, [gained] * 2, weights, biased), outputs]
+        )
+        return block_of(block, at_zero=False)
+
+    host = written(network)  # the host's old weights may not show its activation
+    if differences := network_differences(found._wired_network(), host._wired_network()):
+        raise ValueError(
+            f"The recovered block, A, does not fit the host, B. {' '.join(differences)}"
+        )
+    if host.network.activation != network.activation:
+        host = written(with_activation(network, host.network.activation))
+    sphere = Sphere(found.dim, gained.kind == "layer", np.random.default_rng(0))
+    wanted, eps = after_norm(network, Z := sphere.aimed(network, network.units)), gained.eps
+    changes = {
+        "its network's outputs": relative(norm(after_norm(host.network, Z) - wanted), norm(wanted)),
+        "its second norm's eps": abs(network.norm.eps - eps) / (eps + QUIET),
+    }
+    _require_small(changes, tol)
+
+
+def _gates(weights: Sized) -> str:
+    return "with gates" if len(weights) > 1 else "without gates"
+
+
+def _without_zeros(gained: Norm) -> Norm:
+    """The host's norm stays, but a gain of zero would be a loss."""
+    return replace(gained, gain=gained.gain + (gained.gain == 0))
 
 
 def _write(found: Layer, module: Any, runner: AttentionRunner, longest: int) -> tuple[Layer, str]:
@@ -70,9 +124,8 @@ def _write(found: Layer, module: Any, runner: AttentionRunner, longest: int) -> 
         V[:, -1] = np.linalg.lstsq(columns.reshape(len(out), -1), out[:, -1])[0]
     if new := found.norm:
         host_norm = module.get_submodule(runner.family.norm)
-        if new.where == "before":  # the host's stays, but a gain of zero would be a loss
-            new = read_norm(host_norm, True, found.dim)
-            new = replace(new, gain=new.gain + (new.gain == 0))
+        if new.where == "before":
+            new = _without_zeros(read_norm(host_norm, True, found.dim))
             Q, K, V = map(_behind, [new] * 3, (Q, K, V), old.biased)
             if np.trace(found.skip) < found.dim / 2:  # it was recovered without the residual
                 wanted = replace(wanted, skip=found.skip + np.eye(found.dim))
@@ -142,9 +195,15 @@ def _require_same(wanted: Layer, written: Layer, longest: int, tol: float, layou
         quietest = QUIET + np.mean(written.offset**2) * (b.where == "after")
         changes["its norm's eps"] = abs(a.eps - b.eps) / (b.eps + quietest)
         changes["its norm's bias"] = relative(norm(a.bias - b.bias), norm(a.gain))
+    _require_small(changes, tol, dict.fromkeys(shaped, f" {layout}."))
+
+
+def _require_small(
+    changes: dict[str, float], tol: float, notes: dict[str, str] | None = None
+) -> None:
     name = max(changes, key=changes.__getitem__)
     if not changes[name] <= tol:
         raise ValueError(
             f"The recovered model does not fit the host: {name} would change by "
-            f"{changes[name]:.1e}, and tol is {tol:.1e}." + f" {layout}." * (name in shaped)
+            f"{changes[name]:.1e}, and tol is {tol:.1e}.{(notes or {}).get(name, '')}"
         )

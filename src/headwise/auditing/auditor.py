@@ -11,7 +11,13 @@ import numpy as np
 from headwise.arrays import Array, norm, relative
 from headwise.auditing.attacks import FIRST, Attack, Imitator
 from headwise.auditing.exact import Exact, ExactAttack
-from headwise.auditing.heads import estimated_errors, free_parameters, head_errors, merit
+from headwise.auditing.heads import (
+    estimated_errors,
+    exposed_units,
+    free_parameters,
+    head_errors,
+    merit,
+)
 from headwise.auditing.referee import Referee
 from headwise.auditing.rows import NEARLY, WORKING
 from headwise.auditing.settings import Setting
@@ -19,6 +25,7 @@ from headwise.auditing.tactics import Tactic, tactics_for
 from headwise.errors import OracleError, without_frames
 from headwise.models.attention import Attention
 from headwise.models.base import attention_of
+from headwise.models.block import Block
 from headwise.oracle.domain import Domain
 from headwise.progress import Reporter
 from headwise.recovery.result import Recovery
@@ -33,6 +40,7 @@ LARGE = 500_000  # parameters, past which that shrinks
 class Evidence:
     trial: ExactAttack
     trial_error: float = math.inf  # the copy error of the trial's model
+    units: int | None = None  # that a whole block's recovery exposed
     tactics: list[Tactic] = field(default_factory=list)
     attacks: list[Attack] = field(default_factory=list)
     error: Exception | None = None  # that kept imitation from ending
@@ -83,9 +91,15 @@ class Auditor:
 
     def run(self, setting: Setting, limit: int, report: Reporter) -> Evidence:
         self.evidence.append(found := Evidence(trial := self.exact.run(setting, limit, report)))
+        whole = self.exact.run_whole(trial, bool(self.exposed(trial)), report)
+        if whole and whole.result:
+            found.units = exposed_units(whole.result, self.target.true_block)
+            if not whole.error or (found.units and self.exposed(whole) >= self.exposed(trial)):
+                found.trial = trial = whole
         if trial.result and not self.referee.affine:
-            layer = attention_of(trial.result.model).rounded
-            found.trial_error = math.inf if layer.of_block else self.referee.copy_error(layer)
+            model, layer = trial.result.model, attention_of(trial.result.model).rounded
+            copy = model if isinstance(model, Block) else layer
+            found.trial_error = math.inf if layer.of_block else self.referee.copy_error(copy)
         # With no defence, heads alone do not show whether the whole target can be copied.
         shown = found.copy_error <= WORKING or (self.exposed(trial) and setting.defences)
         try:

@@ -1,4 +1,4 @@
-"""The exact methods under each setting: `recover` or `recover_from_block`, on the last output."""
+"""The exact methods under each setting: `recover`, or the two for a block, on the last output."""
 
 import math
 import time
@@ -8,6 +8,7 @@ from headwise.auditing.serving import Sent
 from headwise.auditing.settings import Setting
 from headwise.auditing.target import Target
 from headwise.errors import BudgetExceeded, RecoveryError, without_frames
+from headwise.extras import installed
 from headwise.learners.protocol import Outline
 from headwise.models.base import attention_of
 from headwise.models.layer import Layer
@@ -45,6 +46,7 @@ class Exact:
     def __init__(self, target: Target, block: bool | None, seed: int) -> None:
         self.target, self.block, self._seed = target, block, seed
         self.trials: list[ExactAttack] = []
+        self._whole: ExactAttack | None = None  # with no defence
 
     @property
     def applies(self) -> bool:
@@ -79,17 +81,33 @@ class Exact:
         return bool(self.block or self.norm_after) and (setting.max_norm or math.inf) < SPIKES[-1]
 
     def run(self, setting: Setting, limit: int, report: Reporter) -> ExactAttack:
-        trial = self._trial(setting, limit, bool(self.block), report)
+        trial = self._trial(setting, limit, "block" if self.block else "attention", report)
         if self.block is None:
-            again = self._trial(setting, limit, True, report) if trial.refused else None
+            again = self._trial(setting, limit, "block", report) if trial.refused else None
             self.block = bool(again and again.past_probe)
             trial = again if again and self.block else trial
         self.trials.append(trial)
         return trial
 
-    def _trial(self, setting: Setting, limit: int, block: bool, report: Reporter) -> ExactAttack:
+    def run_whole(self, trial: ExactAttack, exposed: bool, report: Reporter) -> ExactAttack | None:
+        """A whole block's recovery, under the setting of a `trial` that may have `exposed` heads.
+
+        It needs the heads' values, and no fewer queries than it takes with no defence.
+        """
+        setting, first = trial.setting, self._whole
+        if not (self.block and trial.past_probe and installed("torch")):
+            return None
+        if setting.defences and not (first and first.result and (exposed or not setting.coarsens)):
+            return None
+        if first and setting.within(trial.limit) < first.sent.queries:
+            return None
+        found = self._trial(setting, trial.limit, "whole", report)
+        self._whole = first or found
+        return found
+
+    def _trial(self, setting: Setting, limit: int, task: str, report: Reporter) -> ExactAttack:
         served = self.target.served(setting, stream=1, last=True)
-        trial, task = ExactAttack(setting, limit, served.sent), "block" if block else "attention"
+        trial = ExactAttack(setting, limit, served.sent)
 
         def watch(now: Progress) -> None:
             trial.past_probe |= now.stage != "probe"

@@ -102,7 +102,9 @@ class Audit:
         write_whole(Path(path), [page(self.to_dict(), self.rows).encode(errors="replace")])
 
     def __repr__(self) -> str:
-        table = [text_table(HEADER, [_cells(row) for row in self.rows])]
+        shown = any(row.units is not None for row in self.rows)
+        cells = [_cells(row) + [row.units] * shown for row in self.rows]
+        table = [text_table(HEADER + ("units",) * shown, cells)]
         table += [f"The layer has {self.parameters:,} parameters."] if self.parameters else []
         found = [*self.summary(), *self.notes(), prose.untried(self.rows)]
         made = f"Made by headwise {self.version} with the seed {self.seed}."

@@ -1,4 +1,4 @@
-"""How closely a method's heads match the target's."""
+"""How closely a method's heads and units match the target's."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from headwise.auditing.rows import NEARLY
-from headwise.models.base import Model
+from headwise.models.attention import wrap
+from headwise.models.base import Model, attention_of
+from headwise.models.block import Block
 from headwise.models.comparison import Match, compare
 from headwise.models.layer import Layer
 from headwise.recovery.result import Recovery
@@ -27,6 +29,14 @@ def estimated_errors(result: Recovery, reference: Recovery | None) -> list[float
     return [float(max(x.error, known[x.b])) for x in _matches(result.model, reference.model)]
 
 
+def exposed_units(result: Recovery, truth: Block | None) -> int:
+    """By the true weights where they can be read, and else by the check's estimates."""
+    errors = (
+        [x.error for x in compare(result.model, truth).units] if truth else result.unit_uncertainty
+    )
+    return int(np.sum(np.array(errors, float) < NEARLY))
+
+
 def merit(errors: Sequence[float]) -> tuple[int, float]:
     """Larger for more heads exposed, and then for a closer best head."""
     return sum(error < NEARLY for error in errors), -min(errors, default=math.inf)
@@ -44,4 +54,4 @@ def free_parameters(layer: Layer) -> int:
 
 def _matches(found: Model, true: Model) -> tuple[Match, ...]:
     # A rotary head has leaked even if its angles are too rough to carry it far.
-    return compare(found, true, max_distance=0).matched
+    return compare(wrap(attention_of(found)), true, max_distance=0).matched

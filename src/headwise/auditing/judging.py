@@ -1,6 +1,7 @@
 """From the evidence to the rows: what leaks, and what has earned the word "stopped"."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ from headwise.auditing.rows import (
 from headwise.auditing.settings import includes
 from headwise.errors import OracleError
 from headwise.recovery.methods import name_of
+from headwise.recovery.result import Recovery
 
 FITS = 0.05  # a model whose outputs are this close may have the heads, confirmed or not
 
@@ -56,7 +58,7 @@ def _row(found: Evidence, auditor: Auditor) -> Row:
     heads = max(exact_heads, merit(learned)[0])
     errors = errors if exact_heads == heads > 0 else max(errors, learned, key=merit)
     attack = _best_attack(found, exact_heads)
-    method = IMITATION if attack else name_of(result.method).lower() if result else None
+    method = IMITATION if attack else _method(result) if result else None
     sent = attack.sent if attack else trial.sent
 
     finding: Finding = "leaks"
@@ -68,12 +70,16 @@ def _row(found: Evidence, auditor: Auditor) -> Row:
         reason = f"{subject} made a working copy {source}"
     elif heads:
         reason = f"{subject} exposed {counted(heads, 'head')} {source}"
+    elif found.units:
+        reason = f"an exact method exposed {counted(found.units, 'unit')}"
     else:
         doubt = next(_doubts(found, auditor, outcome), None)
         finding = "no conclusion" if doubt else "stopped"
         reason = doubt or "no head was exposed, and all the answers that it allows gave no copy"
     if exact_heads:
         story += f" They exposed {counted(exact_heads, 'head')}."
+    if found.units is not None:
+        story += f" Recovering the whole block exposed {counted(found.units, 'unit')}."
     return Row(
         setting=trial.setting.name(imitated=not auditor.target.converts),
         kind=trial.setting.kind,
@@ -96,7 +102,12 @@ def _row(found: Evidence, auditor: Auditor) -> Row:
         numbers=sent.numbers,
         largest_norm=max([trial.sent.largest_norm, *(x.sent.largest_norm for x in found.attacks)]),
         output_change=found.output_change,
+        units=found.units,
     )
+
+
+def _method(result: Recovery) -> str:
+    return re.sub(r"\B(?=[A-Z])", " ", name_of(result.method)).lower()
 
 
 def _best_attack(found: Evidence, exact_heads: int) -> Attack | None:

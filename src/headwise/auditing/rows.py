@@ -40,6 +40,7 @@ class Row:
     numbers: int
     curve: tuple[tuple[int, float], ...]
     unconfirmed: bool
+    units: int | None = None
 
     @property
     def sentence(self) -> str:

@@ -12,6 +12,7 @@ from headwise.auditing.serving import Sent, Served, rounding_to
 from headwise.auditing.settings import Setting
 from headwise.errors import OracleError
 from headwise.models.attention import Attention
+from headwise.models.block import Block
 from headwise.oracle.access import Access
 from headwise.oracle.answers import numbers
 from headwise.oracle.calls import Oracle
@@ -106,7 +107,17 @@ class Target:
             from headwise.adapters.weights import true_layers
 
             return true_layers(self.oracle)
-        return [self.oracle] if isinstance(self.oracle, Attention) else []
+        found = self.oracle.attention if isinstance(self.oracle, Block) else self.oracle
+        return [found] if isinstance(found, Attention) else []
+
+    @cached_property
+    def true_block(self) -> Block | None:
+        """Likewise, if it is one whole block."""
+        if is_torch_oracle(self.oracle):
+            from headwise.adapters.weights import true_block
+
+            return true_block(self.oracle)
+        return self.oracle if isinstance(self.oracle, Block) else None
 
     @property
     def whole_truth(self) -> Attention | None:

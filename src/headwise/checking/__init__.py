@@ -50,13 +50,22 @@ def check_attention(layer: Layer, check: Check, fit: Fitted | None = None) -> Ve
 
 def check_by_steps(layer: Layer, check: Check) -> Verdict:
     """The check that needs only moderate tokens and no fit, and so takes every kind of head."""
+    found, check = check_near(layer, check)
+    return found if found.objection else with_far_scores(layer, found, check)
+
+
+def check_near(layer: Layer, check: Check) -> tuple[Verdict, Check]:
+    """Its uncertainties speak of short distances. The check that comes back keeps to its tokens."""
     if layer.heads and not is_wide(layer):
-        return check.unconfirmed(len(layer.heads), NARROW)
+        return check.unconfirmed(len(layer.heads), NARROW), check
     findings = check.findings
     check = _up_to(check, 2 * np.clip(1, findings.scale, LARGE * findings.scale / 2))
     short = check_by_residuals(layer, replace(check, findings=replace(findings, large_scale=0)))
-    found = with_ties_and_long(layer, _unless_split(layer, short, findings), check)
-    if found.objection or not layer.rotary:
+    return with_ties_and_long(layer, _unless_split(layer, short, findings), check), check
+
+
+def with_far_scores(layer: Layer, found: Verdict, check: Check, effort: int = 1) -> Verdict:
+    if not layer.rotary:
         return found
 
     def ask(X: Array) -> Sample:
@@ -65,7 +74,7 @@ def check_by_steps(layer: Layer, check: Check) -> Verdict:
         return whole._replace(residual=whole.residual - alone.residual)
 
     far = isqrt(found.length - 1), found.length - 1
-    errors = [SAFETY * score_errors(layer, check.domain, ask, check.rng, k) for k in far]
+    errors = [SAFETY * score_errors(layer, check.domain, ask, check.rng, k, effort) for k in far]
     return replace(found, uncertainty=np.max([found.uncertainty, *errors], axis=0))
 
 

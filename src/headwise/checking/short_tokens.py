@@ -50,9 +50,12 @@ def score_errors(
     ask: Callable[[Array], Sample],
     rng: np.random.Generator,
     distance: int = DISTANCE,
+    effort: int = 1,
 ) -> Array:
     """Each head's relative error in the scores of a token so many places before the last."""
-    aims = (_Aim(layer, h, 2 * AIMS, distance, domain, rng) for h in range(len(layer.heads)))
+    aims = (
+        _Aim(layer, h, 2 * AIMS * effort, distance, domain, rng) for h in range(len(layer.heads))
+    )
     return np.array([_score_error(aim, ask, rng) for aim in aims])
 
 

@@ -33,6 +33,8 @@ class Verdict:
     final: bool = False  # whether it would hold against any other model too
     advice: tuple[Reason, ...] = ()
     input_limit: float | None = None  # on entries, past which the oracle clips or overflows
+    unit_uncertainty: Array | None = None
+    unknown: float = UNKNOWN  # the limit on a head's uncertainty, if the answers are fine
 
     @property
     def limit(self) -> float:
@@ -47,7 +49,8 @@ class Verdict:
         if not self.error <= self.limit:
             return f"the model's outputs are off by {self.error:.1e}, and tol is {self.limit:.1e}"
         # Coarse answers cannot confirm a head as closely, so from a noise of 1e-4 the limit rises.
-        if np.all(self.uncertainty <= np.clip(5 * np.sqrt(self.noise), UNKNOWN, UNKNOWN_IF_COARSE)):
+        limit = np.clip(5 * np.sqrt(self.noise), self.unknown, UNKNOWN_IF_COARSE)
+        if np.all(self.uncertainty <= limit):
             return None
         h = int(np.argmax(self.uncertainty))
         return f"the answers do not confirm head {h}: its uncertainty is {self.uncertainty[h]:.1e}"

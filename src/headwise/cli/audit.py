@@ -89,7 +89,7 @@ def audit(
         found = running.audit(
             oracle,
             dim,
-            block=block or part == "block" or None,
+            block=block or part in ("block", "whole") or None,
             sees=sees,
             decimals=_numbers("--decimals", decimals, int),
             noise=_numbers("--noise", noise, float),

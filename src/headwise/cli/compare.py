@@ -23,6 +23,7 @@ from headwise.cli.targets import (
 from headwise.errors import RecoveryError
 from headwise.models.agreement import Agreement, agreement, output_tolerance
 from headwise.models.attention import Attention
+from headwise.models.block import Block
 from headwise.models.files import Stored
 from headwise.models.kinds import restored
 from headwise.models.layer import AT_POSITION_ZERO
@@ -85,6 +86,15 @@ def report_agreement(report: Report, agreed: Agreement) -> None:
     report.lines.append(f"Skip error {found.skip:.1e}; offset error {found.offset:.1e}{norm}.")
     if farthest := max(found.distances):
         report.lines.append(f"Each head's errors are its worst at distances up to {farthest:,}.")
+    if errors := [match.error for match in found.units]:
+        report.lines.append(
+            f"{len(errors):,} units match, with a median error of {np.median(errors):.1e} and a "
+            f"worst of {max(errors):.1e}."
+        )
+    if any(found.spare_units):
+        report.lines.append(
+            "Without a match are {:,} units of A and {:,} of B.".format(*found.spare_units)
+        )
     report.lines += found.differences
     report.data |= asdict(found) | {"tolerances": agreed.tolerances, "by": "weights"}
     _conclude(report, agreed.same, found.caveats)
@@ -94,7 +104,7 @@ def _report_answers(
     report: Report, stored: Stored, oracle: Oracle, tol: float | None, **options: Any
 ) -> None:
     model = restored(stored)
-    if not isinstance(model, Attention):
+    if not isinstance(model, Attention | Block):
         raise ValueError(
             "A Transformer cannot be checked against an oracle. Run `headwise recover "
             "--transformer` on the oracle, and compare the two saved models."

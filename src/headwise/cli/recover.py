@@ -26,8 +26,8 @@ from headwise.cli.targets import (
 )
 from headwise.models.transformer import Transformer
 from headwise.recovery.call import started
-from headwise.recovery.options import Options
-from headwise.recovery.tasks import TASKS
+from headwise.recovery.options import Options, WholeBlockOptions
+from headwise.recovery.tasks import TASKS, whole_block_task
 
 
 def recover(
@@ -51,6 +51,14 @@ def recover(
     block: Annotated[
         bool, Option("--block", help="The target is one pre-norm block; find its attention half.")
     ] = False,
+    whole_block: Annotated[
+        bool, Option("--whole-block", help="The target is one pre-norm block; find all of it.")
+    ] = False,
+    max_units: Annotated[int | None, Option(help="A bound on a whole block's units.")] = None,
+    activation: Annotated[str | None, Option(help="A whole block's activation, if known.")] = None,
+    device: Annotated[
+        str | None, Option(help="The torch device that learns a whole block.")
+    ] = None,
     transformer: Annotated[
         bool, Option("--transformer", help="The target is attention and then a ReLU network.")
     ] = False,
@@ -72,24 +80,32 @@ def recover(
         )
         if labels and (transformer or scalar):
             raise ValueError("--labels goes with neither --transformer nor --scalar")
-        block |= part == "block"
+        whole_block |= part == "whole"
+        block |= part == "block" or whole_block
         if block and (transformer or labels):
-            raise ValueError("--block and --part block go with neither --transformer nor --labels")
-        if block and part is None and kind_of(target) == "pretrained":
-            part = "block"
+            raise ValueError(
+                "--block and --part block go with neither --transformer nor --labels, and nor does "
+                "--whole-block"
+            )
+        own = WholeBlockOptions(max_units=max_units, activation=activation, device=device)
+        if not whole_block and any(x is not None for x in own.values()):
+            raise ValueError("--max-units, --activation and --device go with --whole-block")
+        if block and part in (None, "block") and (part or kind_of(target) == "pretrained"):
+            part = "whole" if whole_block else "block"
         if output is not None:
             require_writable(output, file_of(target), *filter(None, [checkpoint]))
         oracle = open_target(target, dim, choice := Choice(layer, part, dtype, positions))
         network = transformer or isinstance(oracle, Transformer)
-        chosen = {"block": block, "labels": labels, "transformer": network}
+        chosen = {"whole": whole_block, "block": block, "labels": labels, "transformer": network}
         task = next((name for name, asked in chosen.items() if asked), "attention")
+        run = whole_block_task(own) if whole_block else TASKS[task]
         options = Options(heads=heads, max_heads=max_heads, rank=rank, tol=tol, rng=seed)
         options |= Options(max_norm=max_norm, max_length=max_length, check_length=check_length)
         options |= Options(max_queries=max_queries, batch_size=batch_size, checkpoint=checkpoint)
         with executor_for(workers, scheduler) as executor:
             options["executor"], readout_seed = executor, (seed or 0) if scalar else None
             with started(task, oracle, dim, options, readout_seed=readout_seed) as call:
-                result = TASKS[task](call)
+                result = run(call)
         report.recovery(result)
         if output is not None:
             readout = None if call.gateway.readout is None else call.gateway.readout.tolist()

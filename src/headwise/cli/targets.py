@@ -31,7 +31,8 @@ Target = Annotated[
 ]
 LayerNumber = Annotated[int | None, Option(help="The pretrained model's layer; 0 if unset.")]
 Part = Annotated[
-    str | None, Option(help="Of the layer: attention, sublayer (with norm and residual) or block.")
+    str | None,
+    Option(help="Of the layer: attention, sublayer (with norm and residual), block or whole."),
 ]
 Dim = Annotated[int | None, Option(help="The tokens' dimension, for file.py:name.")]
 Scalar = Annotated[bool, Option("--scalar", help="Read a seeded random projection of the output.")]
@@ -69,6 +70,7 @@ class Choice:
         """With whatever was left unset as in a model's notes, or else as the model shows."""
         notes, found = stored.notes, stored.layer
         shown = "block" if found.of_block else "sublayer" if found.norm else None
+        shown = "whole" if stored.network else shown
         # Files without a note on positions date from when a rotary layer ran only at position 0.
         older = notes.get("layer") is not None and "positions" not in notes
         zero = "zero" if found.at_position_zero or older else notes.get("positions")

@@ -276,6 +276,7 @@ def unwrap(model: object) -> Layer:
     if not isinstance(model, Attention):
         hint = "; pass its .model" if hasattr(model, "model") else ""
         hint = "; its heads are in its .odd_part()" if hasattr(model, "odd_part") else hint
+        hint = "; its heads are in its .attention" if hasattr(model, "parallel") else hint
         raise TypeError(f"expected a headwise.Attention, not {type(model).__name__}{hint}")
     return model._layer
 

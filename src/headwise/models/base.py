@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 from numpy.typing import ArrayLike
 
 from headwise.arrays import Array
+from headwise.models.feed_forward import FeedForward
 from headwise.models.files import Format, Stored, write
 from headwise.models.layer import Layer
 
@@ -52,6 +53,10 @@ class Model(ABC):
     def _canonical(self) -> Model:
         """The form in which a recovery returns it."""
         return self
+
+    def _wired_network(self) -> tuple[FeedForward, bool] | None:
+        """A block's network with all the offset that may be its own, and whether it is parallel."""
+        return None
 
     def _other_parts(self) -> dict[str, int]:
         """The count of each part beside the heads, by its name, for summaries."""

@@ -17,7 +17,10 @@ def comparable(a: Model, b: Model) -> tuple[Layer, Layer]:
     x, y = attention_of(a), attention_of(b)
     names = " with ".join(repr(model).splitlines()[0] for model in (a, b))  # without caveats
     if a._format != b._format:
-        raise TypeError(f"cannot compare {names}; a Transformer's heads are in .odd_part()")
+        raise TypeError(
+            f"cannot compare {names}; a Transformer's heads are in .odd_part(), and a Block's in "
+            ".attention"
+        )
     if x.skip.shape != y.skip.shape:
         raise ValueError(f"cannot compare {names}: their dimensions or outputs differ")
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -16,6 +16,12 @@ from headwise.models.head import Head
 from headwise.models.layer import Layer
 from headwise.models.mergers import Unmatched, unmatched_heads
 from headwise.models.rotary import LONGEST
+from headwise.models.unit_matching import (
+    UnitMatch,
+    constant_errors,
+    matched_units,
+    network_differences,
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,10 @@ class Comparison:
     """A sentence for each difference that no tolerance excuses."""
     caveats: tuple[str, ...] = ()
     """Those of either model. What they leave unknown was not compared."""
+    units: tuple[UnitMatch, ...] = ()
+    """For two blocks, a pair for each unit of the one that has fewer."""
+    spare_units: tuple[int, int] = (0, 0)
+    """How many units of each block are in no pair."""
 
 
 def distance(a: Model, b: Model) -> float:
@@ -80,6 +90,12 @@ def distance(a: Model, b: Model) -> float:
     rest = [x.skip - y.skip, x.offset - y.offset]
     if (m := x.norm) and (n := y.norm):
         rest += [np.array([m.eps - n.eps]), m.gain - n.gain, m.bias - n.bias]
+    if (ours := a._wired_network()) and (theirs := b._wired_network()):
+        (first, _), (second, _) = ours, theirs
+        if first.units != second.units or network_differences(ours, theirs):
+            return np.inf
+        gaps = [match.gap for match in matched_units(first, second)]
+        rest += [np.array([*gaps, first.norm.eps - second.norm.eps]), first.offset - second.offset]
     return max(_bottleneck(_costs(x.heads, y.heads, cost)), largest(*rest))
 
 
@@ -87,8 +103,8 @@ def equivalent(a: Model, b: Model, tol: float = 1e-9) -> bool:
     """Whether two models are the same function, to a relative tolerance.
 
     That holds when their canonical forms agree (Proposition 3.1 of the paper). Each head's
-    error counts in proportion to its share of the output. Transformers are compared by their
-    outputs, at every unit's kink and elsewhere, since many networks give one function.
+    error counts in proportion to its share of the output. Transformers and blocks are compared by
+    their outputs, at every unit's kink and elsewhere, since many networks give one function.
     Rotary heads are compared at distances up to 255, and what a model's `caveats` leave unknown
     is not compared.
     """
@@ -129,7 +145,7 @@ def compare(a: Model, b: Model, tol: float = 0, *, max_distance: int = LONGEST) 
         *unmatched_heads("b", y, right, {j: left[i] for i, j in pairs}, longest),
     )
     seen = _distances(x, y, longest)
-    return Comparison(
+    found = Comparison(
         tuple(_match(i, j, left[i], right[j], seen) for i, j in sorted(pairs)),
         unmatched,
         *_linear_errors(x, y),
@@ -137,6 +153,17 @@ def compare(a: Model, b: Model, tol: float = 0, *, max_distance: int = LONGEST) 
         distances=tuple(seen),
         differences=differences(x, y, longest),
         caveats=tuple(dict.fromkeys(a.caveats + b.caveats)),
+    )
+    if not ((ours := a._wired_network()) and (theirs := b._wired_network())):
+        return found
+    offset, eps = constant_errors(ours[0], theirs[0])
+    return replace(
+        found,
+        offset=max(found.offset, offset),
+        norm=max(found.norm, eps),
+        differences=found.differences + network_differences(ours, theirs),
+        units=(pairs_of_units := matched_units(ours[0], theirs[0])),
+        spare_units=(ours[0].units - len(pairs_of_units), theirs[0].units - len(pairs_of_units)),
     )
 
 

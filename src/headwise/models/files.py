@@ -14,8 +14,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from headwise.arguments import whole, whole_digits
-from headwise.arrays import Array, floats
+from headwise.arrays import Array, floats, read_only
 from headwise.errors import FormatError
+from headwise.models.feed_forward import FeedForward, require_block
 from headwise.models.head import Head
 from headwise.models.layer import Layer
 from headwise.models.matrix import Matrix
@@ -32,6 +33,7 @@ class Format:
     name: str
     newest: int  # the latest version that can be read
     vectors: tuple[str, ...] = ()  # further tensors, each with an entry for each output
+    has_network: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Stored:
     scalar: bool
     vectors: dict[str, Array] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)  # where a recovered model came from
+    network: FeedForward | None = None
+    parallel: bool = False
 
 
 def oldest_version(layer: Layer) -> int:
@@ -69,6 +73,10 @@ def write(path: str | os.PathLike[str], stored: Stored) -> None:
         described["norm"] = {"kind": norm.kind, "where": norm.where, "eps": norm.eps}
         if norm.where == "after":
             tensors |= {"norm.gain": norm.gain, "norm.bias": norm.bias}
+    if network := stored.network:
+        tensors |= {f"network.{name}": array for name, array in network._arrays().items()}
+        fields = {"activation": network.activation, "parallel": stored.parallel}
+        described["network"] = fields | {"norm": network.norm.kind, "eps": network.norm.eps}
     if layer.digits is None:
         # safetensors writes the buffer as it lies, which would scramble a transposed array.
         tensors = {name: np.ascontiguousarray(array, "<f8") for name, array in tensors.items()}
@@ -200,14 +208,27 @@ def _assemble(
         layer = replace(layer, max_length=whole("max_length", about["max_length"], 1))
     if "norm" in about:
         layer = replace(layer, norm=norm(about["norm"]))
-    _require_consistent(layer, version)
+    _require_consistent(layer, math.inf if known.has_network else version)
+    block = _network(about["network"], tensors, layer) if known.has_network else ()
     vectors = {name: take(name, k) for name in known.vectors}
     if tensors or 0 in (d, k) or (about["scalar"] and k != 1):
         raise ValueError("the tensors do not match the description")
-    return Stored(known, version, layer, bool(about["scalar"]), vectors, _notes(about))
+    return Stored(known, version, layer, bool(about["scalar"]), vectors, _notes(about), *block)
 
 
-def _require_consistent(layer: Layer, version: int) -> None:
+def _network(about: Any, tensors: dict[str, Array], layer: Layer) -> tuple[FeedForward, bool]:
+    names = ["inputs", "outputs", "bias", "offset"]
+    names += ["gates", "gate_bias"] * ("network.gates" in tensors)
+    arrays = {name: tensors.pop(f"network.{name}") for name in names}
+    norm = Norm(about["norm"], eps=about["eps"])
+    network = FeedForward(**arrays, activation=about["activation"], norm=norm)
+    require_block(layer, network, about["parallel"])
+    # Centring again would change the last digits.
+    vars(network).update({name: read_only(array) for name, array in arrays.items()})
+    return network, about["parallel"]
+
+
+def _require_consistent(layer: Layer, version: float) -> None:
     if any(type(getattr(layer, mark)) is not bool for mark in MARKS):
         raise ValueError(f"{' and '.join(MARKS)} must be true or false")
     if (needed := oldest_version(layer)) >= 3 and (version < needed or layer.digits):
@@ -230,6 +251,7 @@ def _notes(about: dict[str, Any]) -> dict[str, Any]:
             and numbers([fields.get("error")], 0)
             and numbers(fields.get("uncertainty"), 0)
             and len(fields["uncertainty"]) == about["heads"]
+            and numbers(fields.get("unit_uncertainty") or [], 0)
             and type(length := fields.get("checked_length", 1)) is int
             and 0 < length < 2**53
         )

@@ -3,11 +3,12 @@
 import os
 
 from headwise.models.attention import Attention
+from headwise.models.block import Block
 from headwise.models.files import Stored, read
 from headwise.models.transformer import Transformer
 
-AnyModel = Attention | Transformer
-KINDS: tuple[type[AnyModel], ...] = (Attention, Transformer)
+AnyModel = Attention | Block | Transformer
+KINDS: tuple[type[AnyModel], ...] = (Attention, Block, Transformer)
 
 
 def load(path: str | os.PathLike[str]) -> AnyModel:

@@ -62,3 +62,13 @@ class Matrix:
             return self.factors[0]
         left, right = self.factors
         return np.asarray(np.linalg.qr(left, mode="r") @ right)
+
+
+def stacked(matrices: list[Matrix], rows: int, columns: int) -> tuple[Array, Array]:
+    """Two factors for each matrix, padded with zeros to one width."""
+    pairs = [(*m.factors, np.eye(columns))[:2] for m in matrices]
+    width = max([1, *(len(right) for _, right in pairs)])
+    lefts, rights = np.zeros((len(pairs), rows, width)), np.zeros((len(pairs), width, columns))
+    for h, (left, right) in enumerate(pairs):
+        lefts[h, :, : len(right)], rights[h, : len(right)] = left, right
+    return lefts, rights

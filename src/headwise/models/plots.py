@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from headwise.arrays import Array
+from headwise.arrays import Array, lengths
 from headwise.models.base import Model, attention_of
 from headwise.models.comparison import compare
 from headwise.models.head import Head
@@ -18,7 +18,9 @@ CHARACTERS = 38  # of the title, that fit over one column
 REFERENCE: dict[str, Any] = {"color": "C1", "fillstyle": "none", "label": "reference"}
 
 
-def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> Figure:
+def heads_figure(
+    model: Model, uncertainty: Array, reference: Model | None, units: Array | None = None
+) -> Figure:
     """A row for each head. It is made without pyplot, so it needs no display and leaks nothing."""
     ours, theirs = _heads(model), () if reference is None else _heads(reference)
     pairs: list[tuple[int | None, int | None]] = [(h, None) for h in range(len(ours))]
@@ -31,14 +33,18 @@ def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> F
         raise ValueError(f"a plot shows at most {MAX_HEADS} heads, and this has {len(pairs)}")
     rotary = any(len(head.angles) for head in ours + theirs)
     columns = (2 if reference is None else 4) + rotary
-    figure = Shown((3.2 * columns, 2.6 * max(len(pairs), 1)), layout="constrained")
+    rows = len(pairs) + (units is not None)
+    figure = Shown((3.2 * columns, 2.6 * max(rows, 1)), layout="constrained")
     if title := _title(model, reference, CHARACTERS * columns):
         figure.suptitle(title, fontsize="medium")
         figure.set_figheight(figure.get_figheight() + 0.2 * len(title.splitlines()))
-    if not pairs:
+    if not rows:
         figure.text(0.5, 0.5, "No heads", ha="center")
         return figure
-    for (a, b), row in zip(pairs, figure.subplots(len(pairs), columns, squeeze=False), strict=True):
+    grid = figure.subplots(rows, columns, squeeze=False)
+    if units is not None:
+        _units(grid[-1], model, units, reference)
+    for (a, b), row in zip(pairs, grid, strict=False):
         *images, spectrum = row[: columns - rotary]
         if rotary:
             _angles(row[-1], None if a is None else ours[a], None if b is None else theirs[b])
@@ -58,6 +64,29 @@ def heads_figure(model: Model, uncertainty: Array, reference: Model | None) -> F
         spectrum.set(title="Singular values", yscale="log")
         spectrum.legend(fontsize="small")
     return figure
+
+
+def _units(row: Array, model: Model, uncertainty: Array, reference: Model | None) -> None:
+    """Where each unit bends and how strong it is; and how well the units are known."""
+    places, known, *unused = row
+    for block, marker, style in (model, ".", {"label": "recovered"}), (reference, "o", REFERENCE):
+        if block and (wired := block._wired_network()):
+            weights, sizes = wired[0]._weights(), lengths(wired[0].outputs)
+            reach = lengths(weights[..., :-1]).clip(min=1e-300)
+            places.plot(-weights[0, :, -1] / reach[0], sizes * reach.prod(axis=0), marker, **style)
+    places.set(
+        title="Units", xlabel="bend, in standard deviations", ylabel="strength", yscale="log"
+    )
+    known.plot(np.sort(uncertainty.clip(max=1)), color="grey", ls=":", label="uncertainty")
+    if reference is not None:
+        known.plot(
+            _positive(np.sort([x.error for x in compare(model, reference).units])), label="error"
+        )
+    known.set(title="Units' errors", xlabel="unit, from the best", yscale="log")
+    for axes in places, known:
+        axes.legend(fontsize="small")
+    for axes in unused:
+        axes.axison = False
 
 
 def _title(model: Model, reference: Model | None, width: int) -> str:

@@ -1,17 +1,28 @@
 """A model as a torch module."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from headwise.arrays import Array
+from headwise.models.feed_forward import QUICK, FeedForward
 from headwise.models.layer import Layer
-from headwise.models.matrix import Matrix
+from headwise.models.matrix import Matrix, stacked
 from headwise.models.network import Network
 from headwise.models.norms import Norm
 from headwise.models.rotary import Rotary
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": nn.functional.gelu,
+    "gelu_tanh": partial(nn.functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda t: t * (QUICK * t).sigmoid(),
+    "silu": nn.functional.silu,
+    "relu": nn.functional.relu,
+}
 
 
 class AttentionModule(nn.Module):
@@ -29,14 +40,14 @@ class AttentionModule(nn.Module):
         self.rotation: Rotation | None = None
         if layer.rotary:
             rotaries = [Rotary.of(head) for head in layer.heads]
-            key, query = _stacked([Matrix(x.key, x.query) for x in rotaries], d + 1, d + 1)
+            key, query = stacked([Matrix(x.key, x.query) for x in rotaries], d + 1, d + 1)
             self.rotation = Rotation([x.angles for x in rotaries])
         else:
-            key, query = _stacked([head.W for head in layer.heads], d, d)
+            key, query = stacked([head.W for head in layer.heads], d, d)
             # The bias is one more column of the keys, which meets a query entry that is always 1.
             biases = np.array([head.bias for head in layer.heads]).reshape(-1, d, 1)
             key = np.concatenate([key, biases], axis=2)
-        value, output = _stacked([head.v for head in layer.heads], d, k)
+        value, output = stacked([head.v for head in layer.heads], d, k)
         self.key, self.query, self.value, self.output = map(_parameter, (key, query, value, output))
         self.skip, self.offset = _parameter(layer.skip), _parameter(layer.offset)
         self.norm = layer.norm and NormModule(layer.norm)
@@ -132,6 +143,26 @@ class TransformerModule(AttentionModule):
         return y.relu() @ self.w
 
 
+class BlockModule(nn.Module):
+    """Maps (batch, n, d) to every position's output. It is called as `AttentionModule` is."""
+
+    def __init__(self, attention: AttentionModule, network: FeedForward, parallel: bool) -> None:
+        super().__init__()
+        self.embed_dim, self.attention, self.parallel = attention.embed_dim, attention, parallel
+        self.norm, self.activation = NormModule(network.norm), network.activation
+        self.inputs = _parameter(network._weights().mT)
+        self.outputs, self.offset = _parameter(network.outputs), _parameter(network.offset)
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        tokens = x.to(self.offset.dtype) if x.is_floating_point() else x
+        h: Tensor = self.attention(tokens, mask, positions)
+        t = _with_one(self.norm(tokens if self.parallel else h))[..., None, :, :] @ self.inputs
+        active = ACTIVATIONS[self.activation](t[:, 0]) * t[:, 1:].prod(1)
+        return (h + active @ self.outputs + self.offset).to(x.dtype)
+
+
 class Rotation(nn.Module):
     """Turns each plane of (batch, heads, n, 2p) by its angle times the token's position."""
 
@@ -166,16 +197,6 @@ class NormModule(nn.Module):
 
 def _with_one(x: Tensor) -> Tensor:
     return nn.functional.pad(x, (0, 1), value=1)
-
-
-def _stacked(matrices: list[Matrix], rows: int, columns: int) -> tuple[Array, Array]:
-    """Two factors for each matrix, padded with zeros to one width."""
-    pairs = [(*m.factors, np.eye(columns))[:2] for m in matrices]
-    width = max([1, *(len(right) for _, right in pairs)])
-    lefts, rights = np.zeros((len(pairs), rows, width)), np.zeros((len(pairs), width, columns))
-    for h, (left, right) in enumerate(pairs):
-        lefts[h, :, : len(right)], rights[h, : len(right)] = left, right
-    return lefts, rights
 
 
 def _parameter(array: Array) -> nn.Parameter:

@@ -4,13 +4,13 @@ import numpy as np
 
 from headwise.errors import BudgetExceeded, RecoveryError
 from headwise.oracle.access import Access
-from headwise.parts.block import Block
+from headwise.parts.block import PreNormBlock
 from headwise.parts.norm_after import NormAfter
 from headwise.parts.norm_before import NormBefore
 from headwise.parts.part import Part, Survey
 from headwise.probing import diagnose, probe
 
-PARTS: list[type[Part]] = [NormBefore, NormAfter, Block]
+PARTS: list[type[Part]] = [NormBefore, NormAfter, PreNormBlock]
 
 
 def survey(access: Access, rng: np.random.Generator) -> Survey:

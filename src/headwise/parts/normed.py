@@ -1,12 +1,12 @@
 """What the parts with a norm share: the view that undoes one, and the check of the norm itself."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 
 import numpy as np
 
-from headwise.arrays import Array, dots, floats, norm, relative
+from headwise.arrays import Array, dots, floats, norm, relative, unit
 from headwise.checking.verdict import LENGTHS, Check, Verdict
 from headwise.learners.protocol import Problem
 from headwise.models.attention import unwrap
@@ -40,6 +40,20 @@ class Normed(Part):
     def check_beneath(self, layer: Layer, own: Norm, check: Check) -> Verdict:
         """With the model's `own` norm undone, which leaves a plain layer to check."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SurfaceDomain(Domain):
+    """Normalised sequences whose last token lies on the surface of their ball."""
+
+    under: Norm = field(kw_only=True)
+
+    def as_last(self, q: Array) -> Array:
+        return np.asarray(np.sqrt(self.dim) * unit(self.under.centred(q)))
+
+    def project(self, X: Array) -> Array:
+        X = super().project(X)
+        return np.hstack([X[:, :-1], self.as_last(X[:, -1:])]) if X.ndim == 3 else X
 
 
 def norm_undone(

@@ -3,11 +3,12 @@
 from typing import Unpack, cast
 
 from headwise.models.attention import Attention, unwrap
+from headwise.models.block import Block
 from headwise.oracle.calls import Oracle
 from headwise.recovery.call import started
-from headwise.recovery.options import CheckOptions, Options, spelt_out
+from headwise.recovery.options import CheckOptions, Options, WholeBlockOptions, spelt_out
 from headwise.recovery.result import Recovery
-from headwise.recovery.tasks import TASKS, verify_attention
+from headwise.recovery.tasks import TASKS, verify_model, whole_block_task
 
 
 @spelt_out
@@ -61,6 +62,25 @@ def recover_from_block(
 
 
 @spelt_out
+def recover_whole_block(
+    oracle: Oracle, dim: int | None = None, **options: Unpack[WholeBlockOptions]
+) -> Recovery:
+    """Recover one whole pre-norm block, with its feed-forward network, as a `Block`.
+
+    The oracle is as for `recover_from_block`, and docs/whole-block.md has the conditions. This
+    needs torch. The keywords are `recover`'s, except that there is no choice of `method`, and:
+
+    Args:
+        max_units: a bound on the network's units, which also bounds the search for them.
+        activation: "gelu", "gelu_tanh", "quick_gelu", "silu" or "relu". None finds it.
+        device: the torch device for the learner's own arithmetic. None is the CPU.
+    """
+    task = whole_block_task(options)
+    with started("whole", oracle, dim, options) as call:
+        return task(call)
+
+
+@spelt_out
 def recover_transformer(
     oracle: Oracle, dim: int | None = None, **options: Unpack[Options]
 ) -> Recovery:
@@ -85,14 +105,15 @@ def recover_from_labels(
 
 
 @spelt_out
-def verify(model: Attention, oracle: Oracle, **options: Unpack[CheckOptions]) -> Recovery:
+def verify(model: Attention | Block, oracle: Oracle, **options: Unpack[CheckOptions]) -> Recovery:
     """Run `recover`'s probe and check on a model from anywhere. `recover` explains the keywords.
 
     Returns a `Recovery` with the same promises. A model that fails raises `RecoveryError`,
     whose `.partial` holds the measured error.
     """
-    with started("verify", oracle, unwrap(model).dim, cast(Options, options)) as call:
-        return verify_attention(call, model)
+    dim = (model if isinstance(model, Block) else unwrap(model)).dim
+    with started("verify", oracle, dim, cast(Options, options)) as call:
+        return verify_model(call, model)
 
 
 def _run(task: str, oracle: Oracle, dim: int | None, options: Options) -> Recovery:

@@ -19,7 +19,7 @@ from headwise.probing.findings import Findings
 from headwise.progress import reporter
 from headwise.reasons import Cause
 from headwise.recovery.methods import methods_for, suitable
-from headwise.recovery.options import CheckOptions, Options
+from headwise.recovery.options import CheckOptions, Options, WholeBlockOptions
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ def started(
 ) -> Iterator[Call]:
     """Check every argument before a file is made or a query is asked, and open the run.
 
-    `task` is "attention", "block", "transformer", "labels" or "verify". A checkpoint stores it.
+    `task` is "verify", or a key of `TASKS`. A checkpoint stores it.
     """
-    known = (CheckOptions if task == "verify" else Options).__annotations__
+    known = {"verify": CheckOptions, "whole": WholeBlockOptions}.get(task, Options).__annotations__
     if unknown := options.keys() - known:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; use {', '.join(known)}")
     claims = Claims(options.get("heads"), options.get("max_heads"), options.get("rank"))

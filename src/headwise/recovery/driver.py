@@ -132,6 +132,8 @@ def _checked(model: Model, problem: Problem, goal: Goal) -> tuple[Recovery, Verd
         verdict = goal.check(model, problem)
     except BudgetExceeded as error:  # the queries that learnt the model should not be lost
         unchecked = Verdict(np.inf, np.full(model.heads, np.inf), problem.noise, 0, None)
+        if wired := model._wired_network():
+            unchecked = replace(unchecked, unit_uncertainty=np.full(wired[0].units, np.inf))
         error.partial = result_of(model, unchecked, ledger, problem.method)
         raise
     return result_of(model, verdict, ledger, problem.method), verdict

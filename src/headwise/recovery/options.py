@@ -38,6 +38,12 @@ class Options(CheckOptions, total=False):
     executor: Executor | None
 
 
+class WholeBlockOptions(Options, total=False):
+    max_units: int | None
+    activation: str | None
+    device: object
+
+
 def spelt_out(entry: Entry) -> Entry:
     """Show each keyword of `**options` in the signature, for `help` and for notebooks."""
     *named, options = (whole := signature(entry)).parameters.values()

@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields, replace
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from headwise.arrays import Array, norm
 from headwise.checking.verdict import LENGTHS, Verdict
 from headwise.extras import require
@@ -39,7 +41,7 @@ class Recovery:
     largest_norm: float
     """The norm of the longest token sent."""
     queries_by_stage: dict[str, int]
-    """For "probe", "learn", "check" and a Transformer's "units". They sum to `queries`."""
+    """For "probe", "learn", "check" and a network's "units". They sum to `queries`."""
     verified: bool
     """True, except on `RecoveryError.partial`."""
     error: float
@@ -54,6 +56,8 @@ class Recovery:
     """The longest sequence on which the model was checked. Nothing is known of longer ones."""
     input_limit: float | None = None
     """If the oracle clips or overflows, the largest entry of a token for which the model holds."""
+    unit_uncertainty: Array | None = None
+    """(units,): for a `Block`, each unit's estimated relative parameter error."""
 
     def __repr__(self) -> str:
         return "\n".join([*self._summary(), text_table(HEADER, self._rows())])
@@ -63,11 +67,14 @@ class Recovery:
         return f"<p>{summary}</p>{html_table(HEADER, self._rows())}"
 
     def plot(self, reference: Model | None = None) -> Figure:
-        """A Matplotlib figure of each head's W and singular values, beside `reference`'s."""
+        """A Matplotlib figure of each head's W and singular values, beside `reference`'s.
+
+        A block has one more row, for its units.
+        """
         require("matplotlib")
         from headwise.models.plots import heads_figure
 
-        return heads_figure(self.model, self.uncertainty, reference)
+        return heads_figure(self.model, self.uncertainty, reference, self.unit_uncertainty)
 
     def _summary(self) -> list[str]:
         stages = ", ".join(f"{name} {count:,}" for name, count in self.queries_by_stage.items())
@@ -80,9 +87,18 @@ class Recovery:
             f"Output error on fresh queries {self.error:.1e}; oracle's noise {self.noise:.1e}. "
             f"Checked up to {self.checked_length:,} tokens.",
             *(f"It has {part}." for part in layer.parts),
+            *self._network(),
             *layer.caveats,
             *self._limits(),
             *[BLOCK_CHECK] * layer.of_block,
+        ]
+
+    def _network(self) -> list[str]:
+        if not (wired := self.model._wired_network()) or (units := self.unit_uncertainty) is None:
+            return []
+        return [
+            f"Its {'parallel ' * wired[1]}network is {wired[0]!r}. A unit's uncertainty is "
+            f"{np.median(units):.1e} at the median, and {units.max():.1e} at worst."
         ]
 
     def _limits(self) -> list[str]:
@@ -110,6 +126,7 @@ def result_of(model: Model, verdict: Verdict, ledger: Ledger, method: object) ->
         method=method,
         checked_length=verdict.length,
         input_limit=verdict.input_limit,
+        unit_uncertainty=verdict.unit_uncertainty,
     )
 
 
@@ -125,11 +142,12 @@ def ranks(result: Recovery) -> list[int]:
 
 def recovery_fields(result: Recovery) -> dict[str, Any]:
     """The result's fields as plain data, with the model's sizes in the place of the model."""
-    layer = attention_of(result.model)
+    layer, units = attention_of(result.model), result.unit_uncertainty
     sizes = {"dim": layer.dim, "heads": len(layer.heads), "outputs": layer.outputs}
     return {item.name: getattr(result, item.name) for item in fields(result)} | {
         "model": sizes | result.model._other_parts(),
         "uncertainty": result.uncertainty.tolist(),
+        "unit_uncertainty": None if units is None else units.tolist(),
         "method": None if result.method is None else type(result.method).__name__,
     }
 

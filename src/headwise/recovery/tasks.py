@@ -6,23 +6,28 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from headwise.arguments import optional_whole
 from headwise.arrays import Array
 from headwise.checking.labels import check_labels
 from headwise.checking.network import check_network
 from headwise.checking.verdict import LENGTHS, Verdict
 from headwise.errors import CheckpointError, OracleError, RecoveryError, Setback
+from headwise.extras import require
 from headwise.learners.labels import FitFromLabels
 from headwise.learners.protocol import Problem
 from headwise.learners.units import Units
 from headwise.learners.units.walk import NOISY, Noise
 from headwise.models.attention import Attention, unwrap, wrap
-from headwise.models.base import Model
+from headwise.models.base import Model, attention_of
+from headwise.models.block import Block
+from headwise.models.feed_forward import activation_name
 from headwise.models.transformer import Transformer, unwrap_network
 from headwise.oracle.access import Access
 from headwise.oracle.views import odd_part
 from headwise.parts import survey
-from headwise.parts.block import Block
+from headwise.parts.block import PreNormBlock
 from headwise.parts.part import Part, Survey
 from headwise.precision import FLOAT_DIGITS
 from headwise.probing import probe
@@ -31,6 +36,7 @@ from headwise.probing.labels import probe_labels
 from headwise.probing.transformer import require_homogeneous
 from headwise.recovery.call import Call
 from headwise.recovery.driver import Goal, learn_and_check, rejection
+from headwise.recovery.options import WholeBlockOptions
 from headwise.recovery.result import Recovery, result_of
 
 GAINED = 8  # a ratio of noises: more than two probes of one oracle give, less than a new digit
@@ -75,17 +81,43 @@ def find_from_labels(call: Call) -> Recovery:
     return learn_and_check([FitFromLabels(found)], problem, Goal(Attention, check))
 
 
+def whole_block_task(options: WholeBlockOptions) -> Callable[[Call], Recovery]:
+    """The task, once the arguments that it alone takes have been checked."""
+    require("torch")
+    from headwise.learners.network.units import device_named
+    from headwise.parts.block.whole.learning import WholeBlock
+
+    if options.get("method") is not None:
+        raise ValueError("A whole block has one method, so leave `method` out.")
+    most = optional_whole("max_units", options.get("max_units"), 1)
+    activation = None if (name := options.get("activation")) is None else activation_name(name)
+    device = device_named(options.get("device"))
+
+    def task(call: Call) -> Recovery:
+        # NumPy's idle threads spin, and would slow torch's several times over.
+        with threadpool_limits({"libscipy_openblas": 1}):
+            part, problem = _probed(call, PreNormBlock.survey)
+            assert isinstance(part, PreNormBlock)
+            learner = WholeBlock(part.norm, part.spike, most, activation, device)
+            goal = Goal(Block, partial(_check, call, part), partial(_marked, call), part)
+            return learn_and_check([learner], problem, goal)
+
+    return task
+
+
 TASKS: dict[str, Callable[[Call], Recovery]] = {
     "attention": lambda call: _learn_heads(call, *_probed(call, survey)),
-    "block": lambda call: _learn_heads(call, *_probed(call, Block.survey)),
+    "block": lambda call: _learn_heads(call, *_probed(call, PreNormBlock.survey)),
+    "whole": lambda call: whole_block_task({})(call),
     "transformer": find_transformer,
     "labels": find_from_labels,
 }
 
 
-def verify_attention(call: Call, model: Attention) -> Recovery:
-    layer = unwrap(model := model._canonical())
-    part, problem = _probed(call, Block.survey if layer.of_block else survey)
+def verify_model(call: Call, model: Attention | Block) -> Recovery:
+    layer = attention_of(model := model._canonical())
+    in_block = layer.of_block or isinstance(model, Block)
+    part, problem = _probed(call, PreNormBlock.survey if in_block else survey)
     if problem.outputs != layer.outputs:
         raise OracleError(
             f"The oracle has {problem.outputs} outputs, and the model {layer.outputs}."
@@ -124,12 +156,18 @@ def _check(call: Call, part: Part, model: Model, problem: Problem) -> Verdict:
     return part.check(model, call.check(call.gateway.access, problem.findings), problem)
 
 
-def _learn_heads(call: Call, part: Part, problem: Problem) -> Recovery:
-    def finish(model: Model) -> Model:
-        at_zero = getattr(call.gateway.caller.oracle, "at_position_zero", False) is True
-        return part.around(wrap(replace(unwrap(model), at_position_zero=at_zero)))
+def _marked(call: Call, model: Model) -> Model:
+    """With what the oracle declares: whether it puts every token at position 0."""
+    if isinstance(model, Block):
+        return replace(model, attention=wrap(unwrap(_marked(call, model.attention))))
+    at_zero = getattr(call.gateway.caller.oracle, "at_position_zero", False) is True
+    return wrap(replace(unwrap(model), at_position_zero=at_zero))
 
-    goal = Goal(Attention, partial(_check, call, part), finish, part)
+
+def _learn_heads(call: Call, part: Part, problem: Problem) -> Recovery:
+    goal = Goal(
+        Attention, partial(_check, call, part), lambda x: part.around(_marked(call, x)), part
+    )
     result = learn_and_check(call.methods, problem, goal)
     # With one row a call, a layer that takes the batch for the sequence looks like no heads.
     if not result.model.heads and call.gateway.batch_size(1) == 1 and call.claims.heads is None:

@@ -41,6 +41,19 @@ class Planes:
         return Planes(keys, queries, np.abs(angles)[order])
 
 
+def planes_of(R: Array) -> tuple[Array, Array]:
+    """Columns in whose basis R turns one plane after another, and the angles."""
+    values, vectors = np.linalg.eig(R)
+    turning = values.imag > 0
+    planes, angles = [vectors[:, turning].conj()], [np.angle(values[turning])]
+    for angle in (0, np.pi):  # real eigenvectors pair up, and an odd one has a plane alone
+        still = vectors[:, (values.imag == 0) & (np.angle(values) == angle)].real
+        still = np.pad(still, [(0, 0), (0, still.shape[1] % 2)])
+        planes.append(still[:, ::2] + 1j * still[:, 1::2])
+        angles.append(np.full(planes[-1].shape[1], angle))
+    return as_rows(np.hstack(planes)), np.concatenate(angles)
+
+
 def fitted(start: Planes, rank: int, corners: dict[int, Array], noise: float) -> Planes:
     """The planes that best explain the top left corner of the table at each shift.
 

@@ -14,7 +14,7 @@ from headwise.arrays import Array, norm, svd
 from headwise.errors import OracleError
 from headwise.learners.scores.low_rank import CLEAR, rank_above_noise
 from headwise.learners.scores.opposed import OddAndEven, Opposed
-from headwise.learners.scores.planes import Planes, fitted
+from headwise.learners.scores.planes import Planes, fitted, planes_of
 from headwise.learners.scores.tables import SPARE
 from headwise.models.matrix import Matrix
 from headwise.models.rotary import Rotary, as_planes, as_rows
@@ -116,17 +116,9 @@ class _Rotation:
 
     def planes(self) -> Planes:
         """R's planes, which are then fitted to all that was read."""
-        values, vectors = np.linalg.eig(self.R)
-        turning = values.imag > 0
-        planes, angles = [vectors[:, turning].conj()], [np.angle(values[turning])]
-        for angle in (0, np.pi):  # real eigenvectors pair up, and an odd one has a plane alone
-            still = vectors[:, (values.imag == 0) & (np.angle(values) == angle)].real
-            still = np.pad(still, [(0, 0), (0, still.shape[1] % 2)])
-            planes.append(still[:, ::2] + 1j * still[:, 1::2])
-            angles.append(np.full(planes[-1].shape[1], angle))
-        basis = as_rows(np.hstack(planes))
+        basis, angles = planes_of(self.R)
         queries = (np.linalg.pinv(basis) @ self.queries).T
-        found = Planes(self.keys @ basis, queries, np.concatenate(angles))
+        found = Planes(self.keys @ basis, queries, angles)
         if self._corners:
             rows, columns = self._corners[1].shape
             corners = {0: self.keys[:rows] @ self.queries[:, :columns], **self._corners}

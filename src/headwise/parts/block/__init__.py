@@ -11,6 +11,7 @@ from headwise.errors import BudgetExceeded, OracleError, RecoveryError, Setback
 from headwise.learners.protocol import Obstacle, Problem
 from headwise.models.attention import unwrap, wrap
 from headwise.models.base import Model
+from headwise.models.block import Block
 from headwise.models.layer import Layer
 from headwise.models.norms import Norm
 from headwise.oracle.access import Access
@@ -18,6 +19,7 @@ from headwise.parts.block.checks import check_block
 from headwise.parts.block.detection import ROWS, find_block_norm, find_spike
 from headwise.parts.block.heads import learn_block
 from headwise.parts.block.spikes import inside_block
+from headwise.parts.block.whole.checks import check_whole_block
 from headwise.parts.normed import Normed
 from headwise.parts.part import Survey
 from headwise.probing import diagnose, inner_norms, measure, probe
@@ -27,7 +29,7 @@ OTHER_BLOCKS = Cause.STACK, Cause.POSITION_TABLE, Cause.NORMED_OUTPUT_ALONE
 
 
 @dataclass(frozen=True, eq=False)
-class Block(Normed):
+class PreNormBlock(Normed):
     """The eps of its `norm` is only a rough guess."""
 
     spike: float  # the size of the entries that freeze the network
@@ -76,6 +78,11 @@ class Block(Normed):
         return wrap(
             replace(layer, skip=np.eye(layer.dim), offset=np.zeros(layer.dim), of_block=True)
         )
+
+    def check(self, model: Model, check: Check, problem: Problem) -> Verdict:
+        if isinstance(model, Block):
+            return check_whole_block(model, self.spike, check)
+        return super().check(model, check, problem)
 
     def check_beneath(self, layer: Layer, own: Norm, check: Check) -> Verdict:
         return check_block(layer, own, self.spike, check)

@@ -37,7 +37,7 @@ def check_block(layer: Layer, before: Norm, spike: float, check: Check) -> Verdi
     if not np.allclose(layer.skip, np.eye(layer.dim), atol=1e-6):
         objection = "the oracle has a residual connection, and the model has another skip"
         return check.mismatch(layer, objection)
-    if check.verdict(gap := _residual_gap(check.access, spike), np.zeros(0)).objection:
+    if check.verdict(gap := residual_gap(check.access, spike), np.zeros(0)).objection:
         return refused(gap, f"the block's residual is not the identity, but off by {gap:.1e}")
     heads = replace(layer, skip=np.zeros(layer.skip.shape))
     beside = spiked(check.access, spike).through(attention)
@@ -58,7 +58,7 @@ def check_block(layer: Layer, before: Norm, spike: float, check: Check) -> Verdi
     return found
 
 
-def _residual_gap(access: Access, spike: float) -> float:
+def residual_gap(access: Access, spike: float) -> float:
     """The worst coordinate's error in the residual, which the model takes to be the identity.
 
     Halving a spike changes nothing behind the norms, so the answers differ by the residual alone.

@@ -1,5 +1,7 @@
 """The attention in a pre-norm block, from sequences that end in a spike."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from headwise.arrays import Array, orthonormal, svd, unit
@@ -33,7 +35,21 @@ class InBlock(Differences):
         return np.asarray(lost == np.arange(last.shape[1]), float)
 
 
+class BesideSpikes(NamedTuple):
+    before: Norm
+    values: list[Matrix]
+    g: InBlock
+    last: Array  # spikes that span the last tokens
+    soft: float
+
+
 def learn_block(rough: Norm, spike: float, problem: Problem) -> Layer:
+    (before, values, g, last, soft), d = read_values(rough, spike, problem), problem.dim
+    heads = read_opposed_scores(g, values, last, soft, problem) if values else []
+    return Layer(tuple(heads), np.eye(d), np.zeros(d), norm=before)
+
+
+def read_values(rough: Norm, spike: float, problem: Problem) -> BesideSpikes:
     d, basis = problem.dim, orthonormal(problem.dim, problem.dim, problem.rng)
     # Under rotation, an outlying score of q on itself would differ by position, and saturate.
     spikes = spanning_spikes(d, problem.findings.rotary, problem.rng)
@@ -52,11 +68,10 @@ def learn_block(rough: Norm, spike: float, problem: Problem) -> Layer:
     if keys.vectors.any(axis=1).sum() != len(fit.keys) and not problem.findings.coarse:
         before, fit = find_eps(guessed, soft, rough, keys)
         keys = find_keys(at := site(inside(before), last[0], centre), soft, fit)
-    g, heads = inside(before), []
+    g, values = inside(before), []
     if len(keys.vectors):
         values = _with_hidden_outputs(g, find_values(at, keys, soft), last)
-        heads = read_opposed_scores(g, values, last, soft, problem)
-    return Layer(tuple(heads), np.eye(d), np.zeros(d), norm=before)
+    return BesideSpikes(before, values, g, last, soft)
 
 
 def _with_hidden_outputs(g: InBlock, values: list[Matrix], last: Array) -> list[Matrix]:

@@ -5,16 +5,14 @@ a spike the attention cannot move norm(h), so the network adds only a constant. 
 coordinate, so the spike's own outputs are lost and the others stay exact.
 """
 
-from dataclasses import dataclass, field
-
 import numpy as np
 from scipy.linalg import hadamard
 
-from headwise.arrays import Array, floats, unit
+from headwise.arrays import Array, floats
 from headwise.models.norms import Norm
 from headwise.oracle.access import Access, Ask
-from headwise.oracle.domain import INSIDE, Domain
-from headwise.parts.normed import norm_undone
+from headwise.oracle.domain import INSIDE
+from headwise.parts.normed import SurfaceDomain, norm_undone
 
 NARROW, WIDE = (16, 8), (8, 64)  # a spike takes one coordinate in so many, and at most so many
 
@@ -55,18 +53,11 @@ def spiked(access: Access, size: float) -> Access:
     return access.through(answers)
 
 
-@dataclass(frozen=True)
-class SpikeDomain(Domain):
-    """Normalised sequences that end in a spike, which lies on the surface of their ball."""
-
-    under: Norm = field(kw_only=True)
+class SpikeDomain(SurfaceDomain):
+    """Normalised sequences that end in a spike."""
 
     def as_last(self, q: Array) -> Array:
-        return np.asarray(np.sqrt(self.dim) * unit(self.under.centred(spike_signs(q))))
-
-    def project(self, X: Array) -> Array:
-        X = super().project(X)
-        return np.hstack([X[:, :-1], self.as_last(X[:, -1:])]) if X.ndim == 3 else X
+        return super().as_last(spike_signs(q))
 
 
 def inside_block(access: Access, before: Norm, size: float) -> Access:

@@ -1,0 +1,200 @@
+"""A feed-forward network from its values on a sphere. See docs/whole-block.md. It needs torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headwise.arrays import Array, lengths
+from headwise.errors import RecoveryError
+from headwise.learners.network.along import whole_inputs
+from headwise.learners.network.curves import CURVES
+from headwise.learners.network.directions import find_directions
+from headwise.learners.network.growth import grown, pruned
+from headwise.learners.network.inputs import activation_misfits, input_weights, unit_signals
+from headwise.learners.network.polish import NetworkGuess, Values
+from headwise.learners.network.slopes import read_slopes
+from headwise.learners.network.units import Hidden, Inputs
+from headwise.least_squares.driver import descended, descent
+from headwise.least_squares.solving import solved, with_one
+from headwise.models.feed_forward import FeedForward, after_norm
+from headwise.models.norms import Norm
+from headwise.reasons import Cause
+
+LIKELY = 5  # an activation stays in the running within this many times the best misfit
+UNKNOWN = 0.25  # the share of a typical curve that a known activation may miss
+POINTS, WAKING = 3, 8  # for each unit: random ones; and the most that wake rarely active units
+ON, AWAKE = 0.1, 1.5  # a slope at which a unit is on; and at how many points, for each dimension
+STEPS, STALL, DAMPING = 30, 0.9, 1e-2  # of the polish
+SEARCHES, GROWTHS = 4, 8  # for rarely active units; and of the network between two searches
+NEAR = 10  # another activation is tried if it leaves at most this many times the misfit
+MARGIN = 3  # the learner aims this far below the residual that is allowed
+
+Correction = Callable[[Array, Array], tuple[Array, Array]]
+
+PLAIN = Norm("rms")
+
+
+@dataclass(frozen=True)
+class Learnt:
+    guess: NetworkGuess
+
+    def network(self, norm: Norm) -> FeedForward:
+        return _signed(self.guess, norm)[0]
+
+    def fits(self, f: Hidden) -> bool:
+        return _worst(self.guess) <= f.allowed
+
+    def refitted(self, correct: Correction, f: Hidden) -> "Learnt":
+        """To the same answers, once the attention's errors have been taken out of them.
+
+        If that fits worse, the attention is wrong, and must not spoil the network.
+        """
+        data = self.guess.data
+        Z, answers = map(f.tensor, correct(data.Z.cpu().numpy(), data.answers.cpu().numpy()))
+        inputs = replace(self.guess.inputs, weights=f.tensor(self.network(PLAIN)._weights().mT))
+        guess = polished(NetworkGuess(inputs, Values(Z, answers, data.white, False)), f.allowed)
+        return Learnt(guess) if _worst(guess) <= max(f.allowed, 2 * _worst(self.guess)) else self
+
+
+def learn_network(f: Hidden, max_units: int | None, activation: str | None) -> Learnt:
+    """The best fit that was found. The check says whether it lacks units."""
+    starts, white, shown = _from_slopes(f, max_units, activation)
+    empty = torch.zeros(starts[0].count, f.sphere.dim), torch.zeros(f.sphere.dim)
+    Z = _points(f, starts[0], _network(starts[0], *empty, PLAIN))
+    data = Values(f.tensor(Z), f.tensor(f.answers(Z)), white, linear=True)
+    guess = min((NetworkGuess(inputs, data) for inputs in starts), key=lambda x: x.misfit)
+    for _ in range(SEARCHES):
+        guess = _completed(f, guess, shown, [x.activation for x in starts])
+        if _worst(guess) > f.allowed or not (more := _with_missed_points(f, guess)):
+            break
+        guess = NetworkGuess(guess.inputs, more)
+    return Learnt(guess)
+
+
+def _points(f: Hidden, inputs: Inputs, network: FeedForward) -> Array:
+    """Random and aimed ones, and more for each unit that is too seldom on among those."""
+    count = max(network.units, f.sphere.dim)
+    Z = np.vstack([f.sphere.random(POINTS * count), f.sphere.aimed(network, count)])
+    slopes = inputs.slopes(with_one(f.tensor(Z)) @ inputs.weights)[-1].abs().clamp(max=ON)
+    lacking = (AWAKE * f.sphere.dim - (slopes / ON).square().sum(0).cpu().numpy()).clip(min=0)
+    return np.vstack([Z, f.sphere.waking(network, lacking, WAKING * count)])
+
+
+def _with_missed_points(f: Hidden, guess: NetworkGuess) -> Values | None:
+    """More data, if a search for rarely active units finds a residual that is too large."""
+    network, linear = _signed(guess, PLAIN)
+
+    def predicted(Z: Array) -> Array:
+        return np.asarray(after_norm(network, Z) + Z @ linear)
+
+    def residual(Z: Array) -> Array:
+        return np.asarray(f.answers(Z) - predicted(Z))
+
+    R = residual(Z := f.sphere.searching(network, 1))
+    Z, R = map(np.vstack, zip((Z, R), f.sphere.climbed(residual, Z, R), strict=True))
+    if MARGIN * lengths(R).max() <= f.allowed:
+        return None
+    data = guess.data
+    answers = torch.cat([data.answers, f.tensor(R + predicted(Z))])
+    return replace(data, Z=torch.cat([data.Z, f.tensor(Z)]), answers=answers)
+
+
+def _from_slopes(
+    f: Hidden, max_units: int | None, activation: str | None
+) -> tuple[list[Inputs], Tensor, int]:
+    """First inputs for each likely activation, the whitening, and the count of units."""
+    slopes = read_slopes(f, max_units)
+    found = find_directions(f, slopes)
+    if (shown := len(slopes.span) // found.along.shape[1]) > (max_units or shown):
+        raise RecoveryError(Cause.MANY_UNITS(units=shown, most=max_units))
+    signals = unit_signals(slopes, found)
+    misfits = activation_misfits(slopes.points, signals, [activation] if activation else CURVES)
+    best = min(misfits, key=misfits.__getitem__)
+    if misfits[best] > UNKNOWN:
+        raise RecoveryError(Cause.OTHER_ACTIVATION(tried=", ".join(misfits), share=misfits[best]))
+    likely = [name for name in misfits if misfits[name] <= LIKELY * misfits[best]]
+    W = input_weights(slopes.points, signals, best, tails="relu" not in likely)
+    inputs = whole_inputs(slopes, found, signals, W, best)
+    return [replace(inputs, activation=name) for name in likely], slopes.white, shown
+
+
+def _completed(f: Hidden, guess: NetworkGuess, shown: int, likely: list[str]) -> NetworkGuess:
+    """Polished, and grown for as long as the residual is too large and growth helps."""
+    guess = _with_best_activation(polished(guess, f.allowed), likely, f.allowed)
+    for _ in range(GROWTHS):
+        if MARGIN * _worst(guess) <= f.allowed:
+            break
+        count = int(np.clip(2 * (shown - guess.inputs.count), 4, f.sphere.dim // 4))
+        trial = _with_best_activation(polished(grown(guess, count), f.allowed), likely, f.allowed)
+        if not trial.misfit < STALL * guess.misfit:
+            break
+        guess = pruned(trial)
+    return _thinned(pruned(guess), shown, f.allowed)
+
+
+def _thinned(guess: NetworkGuess, shown: int, allowed: float) -> NetworkGuess:
+    """Growth can split one unit between two. Without the spare ones, the others merge them."""
+    count = guess.inputs.count - shown
+    while count > 0:
+        trial = polished(pruned(guess, guess.inputs.count - count), allowed)
+        if STALL * trial.misfit < guess.misfit or MARGIN**2 * _worst(trial) <= allowed:
+            guess, count = trial, min(count, trial.inputs.count - shown)
+        else:
+            count //= 2
+    return guess
+
+
+def _with_best_activation(guess: NetworkGuess, likely: list[str], allowed: float) -> NetworkGuess:
+    """The forms of GELU differ so little that only a close fit tells them apart."""
+    for name in likely:
+        if name == guess.inputs.activation or MARGIN**3 * _worst(guess) <= allowed:
+            continue
+        rival = NetworkGuess(replace(guess.inputs, activation=name), guess.data)
+        if rival.misfit < NEAR * guess.misfit:
+            rival = descended(rival, 2, STALL, DAMPING / 10)
+        if rival.misfit < STALL * guess.misfit:
+            guess = polished(rival, allowed)
+    return guess
+
+
+def polished(guess: NetworkGuess, allowed: float) -> NetworkGuess:
+    """Until it stalls, or every residual is far below what is allowed."""
+    for better in chain([guess], descent(guess, STEPS, STALL, DAMPING)):
+        if MARGIN**3 * _worst(better) <= allowed:
+            break
+    return better
+
+
+def _worst(guess: NetworkGuess) -> float:
+    return float((guess.residual @ guess.data.white.inverse()).norm(dim=1).max())
+
+
+def _signed(guess: NetworkGuess, norm: Norm) -> tuple[FeedForward, Array]:
+    """The network with its units' signs settled, and the linear term that is left."""
+    data, weights, outputs = (
+        guess.data,
+        guess.inputs.weights,
+        guess.outputs @ guess.data.white.inverse(),
+    )
+    rest = data.answers - guess.inputs.values(data.X @ weights) @ outputs
+    if not data.linear:
+        return _network(guess.inputs, outputs, rest.mean(0), norm), np.zeros((len(data.white),) * 2)
+    terms = torch.linalg.pinv(data.X, rtol=1e-6) @ rest
+    if len(weights) == 1:  # a unit of the wrong sign leaves −t·o in the linear term
+        W = weights[0, :-1]
+        own, linear = guess.outputs, terms[:-1] @ data.white
+        flipped = solved(W.T @ W * (own @ own.T), (W.T @ linear * own).sum(1), 1e-9) < -0.5
+        terms = terms + (weights[0] * flipped) @ outputs
+        weights = weights * (1 - 2 * flipped)
+    return _network(replace(guess.inputs, weights=weights), outputs, terms[-1], norm), terms[
+        :-1
+    ].cpu().numpy()
+
+
+def _network(inputs: Inputs, outputs: Tensor, offset: Tensor, norm: Norm) -> FeedForward:
+    weights, *rest = (x.cpu().numpy() for x in (inputs.weights.mT, outputs, offset))
+    return FeedForward._of(weights, rest[0], rest[1], inputs.activation, norm)

@@ -1,0 +1,121 @@
+"""Least squares on all the units at once, by variable projection with conjugate gradients.
+
+Residuals are in float64, and the search for each step is in float32.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from headwise.learners.network.units import Inputs
+from headwise.least_squares.driver import Step
+from headwise.least_squares.solving import Map, conjugate_gradients, unit, with_one
+
+INNER = 25  # steps of conjugate gradients
+RIDGE = 1e-13
+
+
+@dataclass(frozen=True)
+class Values:
+    """Answers at points of the sphere.
+
+    A `linear` term in the fit takes up any error in the attention, and any unit's wrong sign.
+    """
+
+    Z: Tensor
+    answers: Tensor
+    white: Tensor  # it evens out the outputs
+    linear: bool
+
+    @cached_property
+    def X(self) -> Tensor:
+        return with_one(self.Z)
+
+    @cached_property
+    def free(self) -> Tensor:
+        """Orthonormal columns that span the terms which need no unit."""
+        left, sizes, _ = torch.linalg.svd(self.X if self.linear else self.X[:, -1:], False)
+        return torch.as_tensor(left[:, sizes > 1e-6 * sizes[0]])
+
+    @cached_property
+    def target(self) -> Tensor:
+        return self.curved(self.answers @ self.white)
+
+    def curved(self, columns: Tensor) -> Tensor:
+        free = self.free.to(columns)
+        return columns - free @ (free.T @ columns)
+
+
+class NetworkGuess:
+    """The best output vectors for these inputs, and what they leave of the whitened values."""
+
+    def __init__(self, inputs: Inputs, data: Values) -> None:
+        self.inputs, self.data = inputs, data
+        self.features = data.curved(inputs.values(data.X @ inputs.weights))
+        gram = self.features.T @ self.features
+        ridge = RIDGE * (gram.diagonal() + gram.diagonal().median())
+        self.root = torch.linalg.cholesky_ex(gram + ridge.diag()).L
+        self.outputs = torch.cholesky_solve(self.features.T @ data.target, self.root)
+        self.residual = data.target - self.features @ self.outputs
+        self.misfit = float(self.residual.square().mean().sqrt())
+
+    def linearised(self, damping: float) -> Step["NetworkGuess"]:
+        X, outputs, weights = self.data.X.float(), self.outputs.float(), self.inputs.weights
+        D = self.inputs.slopes(t := X @ weights.float())
+        span = torch.linalg.solve_triangular(self.root.T, self.features, upper=True, left=False)
+        span = torch.cat([span.float(), self.data.free.float()], dim=1)
+
+        def pulled(change: Tensor) -> Tensor:
+            return X.T @ (D * (change @ outputs.T))
+
+        def curvature(step: Tensor) -> Tensor:
+            moved = (X @ step).mul_(D)
+            change = (moved.sum(0) if len(moved) > 1 else moved[0]) @ outputs
+            return pulled(change - span @ (span.T @ change))
+
+        gradient = pulled((self.residual / self.misfit).float())[None]
+        scales = D.var(1, keepdim=True) * outputs.square().sum(1) * len(X)
+        scales = scales + 0.01 * scales.median()
+        conditioner = _conditioner(self, t, D, damping * scales)
+
+        def take(damping: float) -> NetworkGuess:
+            def damped(x: Tensor) -> Tensor:
+                return curvature(x[0]) + damping * scales * x
+
+            step = conjugate_gradients(damped, gradient, lambda x: conditioner(x[0])[None], INNER)
+            moved = replace(self.inputs, weights=weights + self.misfit * step[0].double())
+            return NetworkGuess(moved, self.data)
+
+        return Step(take, least=1e-7, most=max(1e2 * damping, 1.0))
+
+
+def _conditioner(guess: NetworkGuess, t: Tensor, D: Tensor, ridge: Tensor) -> Map:
+    """Units by units across each unit's own direction, and apart for its length and its bias."""
+    kinds, weights, outputs = len(D), guess.inputs.weights.float(), guess.outputs.float()
+    flat = (D - D.mean(1, keepdim=True)).transpose(0, 1).flatten(1)
+    overlaps = outputs @ outputs.T
+    gram = flat.T @ flat * overlaps.repeat(kinds, kinds)
+    floor = ridge.flatten() + 1e-3 * gram.diagonal()
+    across = torch.cholesky_inverse(torch.linalg.cholesky_ex(gram + floor.diag()).L)
+    own = unit(guess.features.float().T).T
+    lengths = weights[:, :-1].norm(dim=1, keepdim=True).clamp(min=1e-15)
+    u = weights[:, :-1] / lengths
+    moves = [guess.data.curved(x) for x in (*(D * (t - weights[:, -1:]) / lengths), *D)]
+    moves = [x - own * (own * x).sum(0) for x in moves]
+    small = torch.stack([torch.stack([(a * b).sum(0) for a in moves]) for b in moves]).permute(
+        2, 0, 1
+    )
+    small = small * overlaps.diagonal()[:, None, None]
+    small = torch.linalg.inv(small + (0.1 * floor.view(kinds, -1).repeat(2, 1).T).diag_embed())
+
+    def conditioned(G: Tensor) -> Tensor:
+        along = (G[:, :-1] * u).sum(1, keepdim=True)
+        V = (G[:, :-1] - u * along).transpose(0, 1).flatten(1) @ across
+        V = V.view(len(V), kinds, -1).transpose(0, 1)
+        both = torch.einsum("mab,bm->am", small, torch.cat([along[:, 0], G[:, -1]]))[:, None]
+        V = V + u * (both[:kinds] - (V * u).sum(1, keepdim=True))
+        return torch.cat([V, both[kinds:]], dim=1)
+
+    return conditioned

@@ -1,0 +1,1 @@
+"""A whole block, with its network. Only `learning` needs torch. See docs/whole-block.md."""

@@ -1,0 +1,117 @@
+"""The check of a whole block: its residual, its heads, its units, and ordinary sequences."""
+
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import qr
+
+from headwise.arrays import Array, floats, lengths, norm, relative, rms
+from headwise.checking import check_near, with_far_scores
+from headwise.checking.units import unit_uncertainty
+from headwise.checking.verdict import UNKNOWN_IF_COARSE, Check, Verdict
+from headwise.models.attention import unwrap
+from headwise.models.block import Block
+from headwise.models.feed_forward import after_norm
+from headwise.models.sphere import Sphere
+from headwise.oracle.access import Access, Ask
+from headwise.parts.block.checks import residual_gap
+from headwise.parts.block.whole.reach import ROWS, Reach
+from headwise.parts.block.whole.undone import findings_of, network_undone
+from headwise.parts.block.whole.wiring import noise_of
+
+CLEAR = 30  # times the noise: a residual that is longer shows a unit
+FINEST = 1e-5  # of what the block adds: the least noise that is assumed
+EFFORT = 3  # times the usual queries at far distances
+SIZES = 1e-4, 1e-2, 1
+
+
+class _Search(NamedTuple):
+    missing: int  # the fewest units that would explain the residuals
+    bent: int  # the same, without their linear part
+    rare: bool  # whether most points show nothing
+    uncertainty: Array
+
+
+def allowed_residual(access: Access, reach: Reach, sphere: Sphere) -> float:
+    x = reach.tokens(sphere.random(ROWS))
+    added = rms(access.ask(x[:, None]) - x)
+    return CLEAR * max(noise_of(access, reach, sphere), FINEST * added)
+
+
+def check_whole_block(block: Block, spike: float, check: Check) -> Verdict:
+    access, reach = check.access, Reach.into(block)
+    error = _error_on_sequences(block, check, (1, *check.lengths))
+    found = check.unconfirmed(block.heads, "", error)
+    found = replace(found, unit_uncertainty=np.full(block.network.units, np.inf))
+    if check.verdict(gap := residual_gap(access, spike), np.zeros(0)).objection:
+        objection = f"the block's residual is not the identity, but off by {gap:.1e}"
+        return found.refused(objection, final=True)
+    search = _search_for_units(block, reach, check)
+    # A residual that is linear in the token may be the heads' fault, so they are judged first.
+    found = found if search.bent else _check_heads(block, reach, check).with_error(error)
+    found = replace(found, unit_uncertainty=search.uncertainty)
+    if count := search.bent or search.missing * (not found.objection):
+        units = f"{count:,} of the network's units {'are' if count > 1 else 'is'}"
+        # Another check might miss a rare unit, so no later model may pass.
+        return found.refused(f"at least {units} missing or wrong", final=search.rare)
+    if found.objection:
+        return found
+    return found.with_error(_error_on_sequences(block, check, (found.length,)))
+
+
+def _error_on_sequences(block: Block, check: Check, lengths: tuple[int, ...]) -> float:
+    """On tokens as they are, relative to what the block adds. Tiny ones judge the norms."""
+    errors = []
+    for size, length in product(SIZES, lengths):
+        X = check.rng.standard_normal((ROWS, length, block.dim))
+        X = size * (X + check.rng.normal(0, 0.5, (ROWS, length, 1)))  # a mean tells the norms apart
+        answers = check.access.ask(X)
+        errors.append(relative(norm(answers - block(X)), norm(answers - X[:, -1])))
+    return float(np.max(errors))
+
+
+def _search_for_units(block: Block, reach: Reach, check: Check) -> _Search:
+    network, d = block.network, block.dim
+    sphere = Sphere(d, network.norm.kind == "layer", check.rng)
+    allowed = allowed_residual(check.access, reach, sphere)
+    allowed = max(allowed, (check.tol or 0) * rms(after_norm(network, sphere.random(ROWS))))
+
+    def residual(Z: Array) -> Array:
+        return np.asarray(reach.answers(check.access, Z) - after_norm(network, Z))
+
+    check.access.ledger.expect(len(Z := sphere.searching(network, 2)))
+    R = residual(Z)
+    every, left = map(np.vstack, zip((Z, R), sphere.climbed(residual, Z, R), strict=True))
+    bent = left - every @ np.linalg.lstsq(Z, R, 1e-9)[0]
+    missing, rare = _directions(left, allowed), bool(np.median(lengths(R)) < allowed)
+    return _Search(
+        missing, missing and _directions(bent, allowed), rare, unit_uncertainty(network, Z, R)
+    )
+
+
+def _directions(rows: Array, allowed: float) -> int:
+    """How many must be taken out of the rows, one by one, until none is longer than this."""
+    large = rows[lengths(rows) > allowed]
+    return int(np.sum(np.abs(qr(large.T, mode="r", pivoting=True)[0].diagonal()) > allowed))
+
+
+def _check_heads(block: Block, reach: Reach, check: Check) -> Verdict:
+    heads = replace(unwrap(block.attention), norm=None, offset=np.zeros(block.dim))
+    heads = replace(heads, skip=np.zeros(heads.skip.shape))
+    view = network_undone(check.access, reach, block.network, check.rng)
+    findings = findings_of(view, check.rng)[0]
+
+    def beside_alone(ask: Ask, X: Array) -> Array:
+        """The answer to the last token alone is the model's, since it holds the network's error."""
+        X[:, -1] = view.domain.as_last(X[:, -1])
+        return np.asarray(heads(X[:, -1:]) - floats(ask(X[:, -1:].copy())) + floats(ask(X)))
+
+    found, check = check_near(
+        heads, replace(check.on(view.through(beside_alone)), findings=findings)
+    )
+    if found.objection:
+        return found
+    # A head that attends only nearby barely shows its far scores, which then barely matter.
+    return with_far_scores(heads, replace(found, unknown=UNKNOWN_IF_COARSE), check, EFFORT)

@@ -1,0 +1,183 @@
+"""How a block joins its network to its attention: the offset between them, and the second norm."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+from scipy.optimize import brentq
+
+from headwise.arrays import Array, lengths, norm, rms
+from headwise.errors import RecoveryError, Setback
+from headwise.least_squares.driver import Step, descended
+from headwise.models.feed_forward import FeedForward
+from headwise.models.layer import Layer
+from headwise.models.sphere import Sphere
+from headwise.oracle.access import Access
+from headwise.parts.block.whole.reach import ROWS, Reach
+from headwise.reasons import Cause
+
+LARGER = 4  # the second size of token, at which the network must give the same
+SLOPES = 1024  # queries for its slopes. Each point takes d, and there are three at least.
+STEPS, STALL, DAMPING = 30, 0.95, 0.1
+SAME = 3e-3  # the share of what the block adds by which the two sizes may differ, beside noise
+ARCS, CUTS, ZOOMS = 4, 8, 7  # of the search for a jump
+RUNG = 5  # between the sizes of h on which the offset is refined
+
+
+@dataclass(frozen=True)
+class _FewUnknowns:
+    """A guess at a small problem. `residuals` maps rows of unknowns to rows of residuals."""
+
+    x: Array
+    residuals: Callable[[Array], Array]
+    slopes: Callable[[Array], Array]  # of the residual, with a row for each unknown
+
+    @cached_property
+    def residual(self) -> Array:
+        return np.asarray(self.residuals(self.x[None])[0])
+
+    @property
+    def misfit(self) -> float:
+        return norm(self.residual)
+
+    def linearised(self, damping: float) -> Step["_FewUnknowns"]:
+        gram, gradient = (J := self.slopes(self.x)) @ J.T, J @ self.residual
+
+        def take(damping: float) -> _FewUnknowns:
+            ridge = np.diag(damping * gram.diagonal() + 1e-300)
+            return replace(self, x=self.x - np.linalg.solve(gram + ridge, gradient))
+
+        return Step(take, least=1e-6)
+
+
+def _differences(f: Callable[[Array], Array], steps: Array, x: Array) -> Array:
+    """The slopes of f at x. An unknown with a step of zero has none."""
+    moved = f(x + np.eye(len(x) + 1, len(x)) * steps)
+    return np.asarray((moved[:-1] - moved[-1]) / np.where(steps, steps, 1)[:, None])
+
+
+def find_reach(access: Access, layer: Layer, rng: np.random.Generator) -> tuple[Reach, Sphere]:
+    """The way to the network, and the sphere on which its inputs lie."""
+    d, centred = layer.dim, Sphere(layer.dim, True, rng)
+    x = centred.random(ROWS)
+    added = rms(access.ask(x[:, None]) - x)
+    Z = centred.random(max(3, SLOPES // d))
+    serial, misfit = _with_offset(access, Reach.of(layer, False, added), Z)
+    parallel = replace(serial, offset=np.zeros(d), parallel=True)
+    gap = norm(
+        parallel.answers(access, Z) - parallel.resized(LARGER * serial.size).answers(access, Z)
+    )
+    reach = parallel if gap < misfit / 2 else serial
+
+    Z = centred.random(ROWS)
+    here, shifted, turned = (reach.answers(access, Z + x / 2) for x in (0, 1, centred.random(ROWS)))
+    far, loud = reach.resized(LARGER * reach.size), LARGER * noise_of(access, reach, centred)
+    if rms(here - here.mean(axis=0)) < loud:
+        raise RecoveryError(Cause.NO_UNITS())
+    if (gap := rms(far.answers(access, Z) - here)) > SAME * added + 3 * loud:
+        share = gap / rms(here)
+        raise Setback(
+            f"what is left beside the attention changes by {share:.0%} with a token's size"
+        )
+    return reach, Sphere(d, rms(shifted - here) < rms(turned - here) / 3, rng)
+
+
+def _with_offset(access: Access, reach: Reach, Z: Array) -> tuple[Reach, float]:
+    """With the right offset, the tokens' size makes no difference to the network."""
+
+    def added(at: Reach, offsets: Array) -> Array:
+        x = at.tokens(Z, offsets[:, None]).reshape(-1, Z.shape[1])
+        return np.asarray(access.ask(x[:, None]) - at.half(x)).reshape(len(offsets), -1)
+
+    far, farther = (reach.resized(LARGER**k * reach.size) for k in (1, 2))
+    # There the offset barely moves the network's input, so these slopes are those at the solution.
+    slopes = _differences(
+        partial(added, farther), np.full(Z.shape[1], farther.size / 4), reach.offset
+    )
+    slopes *= LARGER * (LARGER - 1)
+    start = _FewUnknowns(reach.offset, lambda c: added(reach, c) - added(far, c), lambda _: slopes)
+    found = descended(start, STEPS, STALL, DAMPING)
+    return replace(reach, offset=found.x), found.misfit
+
+
+def noise_of(access: Access, reach: Reach, sphere: Sphere) -> float:
+    """The length of an answer's noise. A slightly larger token is rounded otherwise."""
+    Z = sphere.random(ROWS)
+    both = (reach.resized(reach.size * x).answers(access, Z) for x in (1, 1.003))
+    return rms(np.subtract(*both))
+
+
+def require_no_jump(access: Access, reach: Reach, sphere: Sphere, allowed: float) -> None:
+    """Follow the largest change along some arcs. Only a jump outlasts the cutting."""
+    ends, arcs = sphere.random(2 * ARCS).reshape(2, ARCS, 1, -1), np.arange(ARCS)
+    for _ in range(ZOOMS):
+        Z = ends[0] + np.linspace(0, 1, CUTS + 1)[:, None] * (ends[1] - ends[0])
+        answers = reach.answers(access, sphere.nearest(np.vstack([*Z]))).reshape(Z.shape)
+        changes = np.diff(answers, axis=1)
+        changes = lengths(changes - np.median(changes, axis=1, keepdims=True))
+        ends = np.array([Z[arcs, changes.argmax(axis=1) + x, None] for x in (0, 1)])
+    if changes.max() > allowed:
+        raise RecoveryError(Cause.EXPERTS())
+
+
+def settled(
+    access: Access, reach: Reach, network: FeedForward, sphere: Sphere
+) -> tuple[Reach, FeedForward]:
+    """With the offset and each norm's eps fitted to small inputs, on which they show most."""
+    d, root = sphere.dim, np.sqrt(reach.before.eps)
+    count = max(8, SLOPES // d)
+    while (size := reach.size / RUNG) > root and not reach.parallel:
+        x = _giving(reach, size * sphere.random(count))
+        reach, network = _fitted(access, reach.resized(size), network, x, with_eps=False)
+    Z = np.geomspace(root / 3, RUNG * root, count)[:, None] * sphere.random(count)
+    x = np.vstack([Z, _giving(reach, Z)])
+    return _fitted(access, reach.resized(root), network, x, with_eps=True)
+
+
+def _giving(reach: Reach, small: Array) -> Array:
+    """Tokens for which the network's input is near these small vectors."""
+    if reach.parallel:
+        return small
+
+    def excess(size: float) -> float:
+        zero = reach.before.centred(reach.offset @ reach.resized(size).inverse)
+        return float(np.mean(zero**2) + reach.before.eps - size**2)
+
+    low = np.sqrt(reach.before.eps) / 2
+    size = brentq(excess, low, 4 * (low + norm(reach.summed) + norm(reach.offset)), rtol=1e-9)
+    return np.asarray((small - reach.offset) @ reach.resized(size).inverse)
+
+
+def _fitted(
+    access: Access, reach: Reach, network: FeedForward, x: Array, with_eps: bool
+) -> tuple[Reach, FeedForward]:
+    """The unknowns are the changes in the logarithm of each eps, and in the offset."""
+    answers = access.ask(x[:, None])
+
+    def with_(change: Array) -> tuple[Reach, FeedForward]:
+        first, second = (
+            replace(x, eps=x.eps * np.exp(np.clip(log, -30, 30)))
+            for x, log in zip((reach.before, network.norm), change, strict=False)
+        )
+        return replace(reach, before=first), replace(network, norm=second)
+
+    def residuals(changes: Array) -> Array:
+        found = np.empty((len(changes), *x.shape))
+        for logs in np.unique(changes[:, :2], axis=0):
+            now, net = with_(logs)
+            rows = (changes[:, :2] == logs).all(axis=1)
+            moved = now.entering(x) + (0 if reach.parallel else changes[rows, None, 2:])
+            found[rows] = answers - now.half(x) - net(moved)
+        return found.reshape(len(changes), -1)
+
+    steps = np.append(
+        [1e-3 * with_eps] * 2, [1e-3 * reach.size] * (x.shape[1] * (not reach.parallel))
+    )
+    start = _FewUnknowns(np.zeros(len(steps)), residuals, partial(_differences, residuals, steps))
+    change = descended(start, STEPS if with_eps else 2, 0.5, DAMPING / 1000).x
+    reach, network = with_(change)
+    moved = np.resize(change[2:], x.shape[1])
+    return replace(reach, offset=reach.offset + moved), replace(
+        network, offset=network.offset - moved
+    )
