@@ -7,6 +7,7 @@ learner's time over that of its matrix products.
 
 import resource
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -202,6 +203,7 @@ def trial(row, place, imitate):
         "imitation": imitation_error(oracle, truth, X, result.queries, seconds)
         if imitate
         else None,
+        "result": result,
         "returned": result.verified,
         "units": sum(x.error < 0.01 for x in found.units) / truth.network.units,
         "spare": result.model.network.units - truth.network.units,
@@ -210,6 +212,22 @@ def trial(row, place, imitate):
         "seconds": seconds,
         "broken": result.verified and bool(found.differences or not all(promised)),
     }
+
+
+def put_back(results):
+    """Pythia-14m with every block replaced, saved and loaded again."""
+    name, load = PRETRAINED["pythia"][0], transformers.AutoModelForCausalLM.from_pretrained
+    original = copy = load(name, dtype="float32")
+    for layer, result in enumerate(results):
+        copy = headwise.substitute(copy, result, layer)
+    with tempfile.TemporaryDirectory() as folder:
+        copy.save_pretrained(folder)
+        copy = load(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer("The harbour town kept", return_tensors="pt")
+    texts = [x.generate(**prompt, max_new_tokens=30, do_sample=False) for x in (copy, original)]
+    print(f"The copy's 30 greedy tokens are {'the same' if torch.equal(*texts) else 'DIFFERENT'}.")
+    Table.missed |= not torch.equal(*texts)
 
 
 def meets(row, run):
@@ -232,7 +250,7 @@ def main(arguments):
         runs = []
         for place in places:
             runs.append(trial(row, place, imitate=not (runs or given)))
-            print(f"{row}:{place}", runs[-1], file=sys.stderr, flush=True)
+            print(f"{row}:{place}", runs[-1] | {"result": ""}, file=sys.stderr, flush=True)
         met, broken = sum(meets(row, x) for x in runs), sum(x.get("broken", 0) for x in runs)
         models = [x for x in runs if x["returned"]] or runs
         worst = {key: max(x.get(key, 0) for x in models) for key in ("error", "queries", "seconds")}
@@ -248,6 +266,8 @@ def main(arguments):
             runs[0].get("imitation") or "",
             met=not broken and met >= (len(runs) if row in PRETRAINED or given else NEEDED),
         )
+        if row == "pythia" and not given and all(x["returned"] for x in runs):
+            put_back([x["result"] for x in runs])
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB")
     return Table.missed
 

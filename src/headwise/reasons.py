@@ -208,6 +208,20 @@ class Cause(Enum):
         "does that, and so does an activation with a step. `recover_from_block` may still give the "
         "attention."
     )
+    NO_DIRECTIONS = (
+        "The slopes of the block's network do not part into units. They cannot if its activation "
+        "is nearly a parabola on the inputs that it gets, as under GPT-2's small initial weights. "
+        "Coarse answers do the same. `recover_from_block` may still give the attention."
+    )
+    POOR_NETWORK = (
+        "The network is off at most points. Many rarely active units can stall the learner so, and "
+        "so can an activation other than {known}."
+    )
+    LINEAR_TERM = (
+        "What is missing is linear in the token. A unit that is always on does that, as do a "
+        "leaky activation and an error in the heads' values."
+    )
+    PARTIAL_BLOCK = "`.partial` on this error holds the model."
     MANY_UNITS = (
         "The network has {units:,} units, but max_units={most:,}. Raise it or leave it out."
     )
@@ -234,4 +248,4 @@ class Cause(Enum):
 
 # These speak of our own methods and keywords, and not of the oracle.
 OURS = {Cause.NO_METHOD, Cause.NO_MODEL, Cause.METHOD_FAILED, Cause.NO_SIGN}
-OURS |= {Cause.PARTIAL, Cause.SHORTER}
+OURS |= {Cause.PARTIAL, Cause.PARTIAL_BLOCK, Cause.SHORTER}

@@ -22,6 +22,7 @@ ACTIVATIONS = {
     "silu": functional.silu,
     "relu": functional.relu,
     "tanh": torch.tanh,
+    "leaky": functional.leaky_relu,
 }
 
 
@@ -93,7 +94,8 @@ def test_a_block_comes_back_whole(recovered):
 )
 def test_the_network_is_found_unasked(options, parallel):
     module = Whole(true := Network(**options), parallel)
-    model = recover_whole_block(oracle_of(module), D, **QUICK).model
+    dtype = torch.float64 if parallel else torch.float32
+    model = recover_whole_block(oracle_of(module, dtype), D, **QUICK).model
     assert_same_function(model, module)
     network = model.network
     assert (network.activation, network.units) == (options["activation"], true.up.out_features)
@@ -104,8 +106,12 @@ def test_the_network_is_found_unasked(options, parallel):
 
 def test_quick_gelu_keeps_its_name_if_it_is_given():
     module = Whole(Network("quick_gelu"))
+
+    def oracle(X):
+        return module(torch.tensor(X).float())[:, -1].numpy()  # which needs the caller's mode
+
     with torch.inference_mode():
-        result = recover_whole_block(oracle_of(module), D, activation="quick_gelu", **QUICK)
+        result = recover_whole_block(oracle, D, activation="quick_gelu", **QUICK)
     assert result.model.network.activation == "quick_gelu"
     assert_same_function(result.model, module)
 
@@ -171,6 +177,7 @@ def test_verify_refuses_another_block(recovered, fault):
     [
         (lambda: Whole(Experts()), "mixture of experts"),
         (lambda: Whole(Network("tanh")), "activation"),
+        (lambda: Whole(Network("leaky")), "leaky activation"),
         (lambda: nn.Sequential(Whole(Network()), Whole(Network(seed=2))), "stack"),
         (
             lambda: randomised(nn.TransformerEncoderLayer(D, 2, 32, 0, batch_first=True)),

@@ -56,7 +56,10 @@ def substituted(model: Any, recovered: object, layer: int, tol: float | None) ->
     module, runner = choose(block, "sublayer" if found.norm else "attention", at_zero=False)
     assert runner
     wanted, layout = _write(found, module, runner, longest)
-    _require_same(wanted, confirmed_layer(module, runner), longest, tol, layout)
+    written = confirmed_layer(module, runner)
+    # A block is known as a function, and its heads may ignore the distances at which they change.
+    seen = _output_change(wanted, written, longest + 1) if isinstance(given, Block) else np.inf
+    _require_same(wanted, written, longest, tol, layout, seen)
     if isinstance(given, Block):
         _write_network(given, module, runner.family, tol)
     return twin
@@ -180,13 +183,25 @@ def _require_kind(found: Layer, own: Layer, projections: Projections) -> None:
         )
 
 
-def _require_same(wanted: Layer, written: Layer, longest: int, tol: float, layout: str) -> None:
-    """Each head counts by its share of the values, and faint scores by their own size."""
+def _output_change(wanted: Layer, written: Layer, length: int) -> float:
+    """In what the heads give, on ordinary sequences of this length."""
+    X = np.random.default_rng(0).standard_normal((32, int(min(length, LONGEST + 1)), wanted.dim))
+    a, b = (np.sum([head(X) for head in layer.heads], axis=0) for layer in (wanted, written))
+    return relative(norm(a - b), norm(a))
+
+
+def _require_same(
+    wanted: Layer, written: Layer, longest: int, tol: float, layout: str, seen: float
+) -> None:
+    """Each head counts by its share of the values, and faint scores by their own size.
+
+    The scores count for no more than `seen`.
+    """
     pairs = list(zip(wanted.heads, written.heads, strict=True))
     size = max(head.v.norm for head in wanted.heads)
     scores = (separation(a, b, longest) * min(a.strength or 1, 1) * a.v.norm for a, b in pairs)
     shaped = {
-        "a head's scores": relative(max(scores), size),
+        "a head's scores": min(relative(max(scores), size), seen),
         "a head's values": relative(max(norm(a.v.dense() - b.v.dense()) for a, b in pairs), size),
         "its offset": relative(norm(wanted.offset - written.offset), size + norm(wanted.offset)),
     }

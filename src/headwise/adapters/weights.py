@@ -16,7 +16,7 @@ from headwise.arguments import readout_vector
 from headwise.arrays import Array
 from headwise.models.attention import Attention, wrap
 from headwise.models.block import Block
-from headwise.models.feed_forward import STEPS, FeedForward
+from headwise.models.feed_forward import ACTIVATIONS, FeedForward
 from headwise.models.folding import with_norm
 from headwise.models.layer import Layer
 from headwise.models.projections import from_projections
@@ -51,7 +51,7 @@ def block_of(module: torch.nn.Module, at_zero: bool) -> Block:
         norm = read_norm(copy.get_submodule(family.network_norm), True, known.dim)
         arrays = np.array(weights), outputs[:, :-1].T, outputs[:, -1]
         parallel = bool(getattr(copy, "use_parallel_residual", False))
-        return [Block(half, FeedForward._of(*arrays, name, norm), parallel) for name in STEPS]
+        return [Block(half, FeedForward._of(*arrays, name, norm), parallel) for name in ACTIVATIONS]
 
     runner = BlockRunner(module, family, at_zero)
     return _confirmed(module, runner, read, "A block's network may also have another activation. ")

@@ -1,7 +1,6 @@
 """From the evidence to the rows: what leaks, and what has earned the word "stopped"."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,6 +22,7 @@ from headwise.auditing.rows import (
 )
 from headwise.auditing.settings import includes
 from headwise.errors import OracleError
+from headwise.models.block import Block
 from headwise.recovery.methods import name_of
 from headwise.recovery.result import Recovery
 
@@ -107,7 +107,7 @@ def _row(found: Evidence, auditor: Auditor) -> Row:
 
 
 def _method(result: Recovery) -> str:
-    return re.sub(r"\B(?=[A-Z])", " ", name_of(result.method)).lower()
+    return "whole block" if isinstance(result.model, Block) else name_of(result.method).lower()
 
 
 def _best_attack(found: Evidence, exact_heads: int) -> Attack | None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from headwise.arrays import EPSILON, Array, lengths
+from headwise.arrays import EPSILON, Array, lengths, unit
 from headwise.checking.uncertainty import SAFETY
 from headwise.models.feed_forward import FeedForward, activity
 
@@ -18,22 +18,29 @@ def unit_uncertainty(network: FeedForward, Z: Array, R: Array) -> Array:
     t = Z @ weights[..., :-1].mT + weights[:, None, :, -1]
     F = _centred(activity(network, t))
     inverse = _inverse(F.T @ F)
-    errors = [lengths(inverse @ (F.T @ R)) / lengths(outputs).clip(min=1e-300)]
-    along, overlaps = R @ outputs.T, outputs @ outputs.T
+    along, overlaps, errors, moves = R @ outputs.T, outputs @ outputs.T, [], []
     for kind, weight in enumerate(weights):
         step = STEP * (np.arange(len(weights)) == kind)[:, None, None]
         D = (activity(network, t + step) - activity(network, t - step)) / (2 * STEP)
         slopes = _centred(D)
         turned = lengths(_inverse(slopes.T @ slopes * overlaps) @ ((slopes * along).T @ Z))
-        # The outputs can make up for most of a change in the unit's size, or in its bias.
-        moved = [turned / lengths(weight).clip(min=1e-300)]
+        errors.append(turned / lengths(weight).clip(min=1e-300))
         sized = network.activation != "relu" and not kind
-        for move in [D * lengths(weight), D * t[kind]][: 1 + sized]:
-            move = _centred(move - F @ (inverse @ (F.T @ move)))
-            doubt = np.abs(np.sum(move * along, axis=0)) + lengths(move.T) * along.std(axis=0)
-            moved.append(doubt / (lengths(move.T) ** 2 * overlaps.diagonal()).clip(min=1e-300))
-        errors += moved
-    return np.asarray(SAFETY * np.max(errors, axis=0).clip(min=EPSILON))
+        moves += [D * lengths(weight), D * t[kind]][: 1 + sized]
+
+    # The outputs can make up for most of a change in the units' biases and sizes.
+    count, made_up = len(moves), inverse @ (F.T @ (M := _centred(np.hstack(moves))))
+    M -= F @ made_up
+    spread = _inverse(M.T @ M * np.tile(overlaps, (count, count)))
+    changes = spread @ np.sum(M * np.tile(along, count), axis=0)
+    changes = np.abs(changes) + R.std() * np.sqrt(np.abs(spread.diagonal()))
+    traded = np.sqrt((made_up * changes) ** 2 @ np.tile(overlaps.diagonal(), count))
+    errors += [*changes.reshape(count, -1)]
+    errors.append((lengths(inverse @ (F.T @ R)) + traded) / lengths(outputs).clip(min=1e-300))
+    # Two units that are nearly alike can also trade their inputs against their outputs.
+    alike = np.abs((columns := unit(F.T)) @ columns.T - np.eye(len(outputs))).max(axis=1)
+    apart = np.sqrt((1 - alike).clip(min=1e-12))
+    return np.asarray(SAFETY * np.max(errors, axis=0).clip(min=EPSILON) / apart)
 
 
 def _centred(columns: Array) -> Array:

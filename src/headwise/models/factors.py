@@ -111,9 +111,8 @@ def _turning(group: list[Rotary], angles: Array, width: int, longest: int) -> tu
     Answers barely tell slow planes apart, so each recovered head has its own mix of them.
     """
     steps = np.unique(np.geomspace(1, BEYOND * longest + 1, 20).round()) - 1
-    weights = ((longest + 1) / (steps + 1)).clip(max=1)[
-        :, None, None
-    ]  # errors grow with the distance
+    # Past `longest` the heads' errors grow at least as fast as the distance, and must fade.
+    weights = ((longest + 1) / (steps + 1)).clip(max=1)[:, None, None] ** 2
     planes = np.pad(angles, (0, -(-width // 2) - len(angles)))
     R = weights * _rotations(planes, steps)
     targets = [(x.key, weights * _rotations(x.angles, steps) @ x.query) for x in group]

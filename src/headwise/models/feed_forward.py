@@ -15,8 +15,8 @@ from headwise.models.norms import KINDS, Norm
 
 AT_ONCE = 512  # tokens, so that memory does not grow with the batch times the units
 QUICK = 1.702  # quick GELU is SiLU with its input scaled by this
-# Each is t times a step that rises from 0 to 1 and is symmetric, so act(t) − act(−t) = t.
-STEPS: dict[str, Callable[[Array], Array]] = {
+# Each activation is t times its step here, which is symmetric, so act(t) − act(−t) = t.
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": ndtr,
     "gelu_tanh": lambda t: expit(np.sqrt(8 / np.pi) * t * (1 + 0.044715 * t * t)),
     "quick_gelu": lambda t: expit(QUICK * t),
@@ -149,14 +149,14 @@ def require_block(layer: Layer, network: FeedForward, parallel: bool) -> None:
 
 
 def activation_name(name: object) -> str:
-    if name not in tuple(STEPS):
-        raise ValueError(f"activation must be one of {', '.join(STEPS)}, not {name!r}")
+    if name not in tuple(ACTIVATIONS):
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {name!r}")
     return str(name)
 
 
 def activity(network: FeedForward, t: Array) -> Array:
     """What multiplies each unit's output vector. t is (1 or 2, ..., units), as `_weights` gives."""
-    return np.asarray(STEPS[network.activation](t[0]) * t.prod(axis=0))
+    return np.asarray(ACTIVATIONS[network.activation](t[0]) * t.prod(axis=0))
 
 
 def after_norm(network: FeedForward, Z: Array) -> Array:

@@ -29,9 +29,15 @@ class Sphere:
 
     def aimed(self, network: FeedForward, count: int) -> Array:
         """Points that each put a few units near their bends, every unit in its turn."""
-        together = self._together(self._bends(network))
-        turns = [np.resize(self.rng.permutation(network.units), count) for _ in range(together)]
-        return self._at_bends(network, np.array(turns))
+        weights, d = network._weights()[0], self.dim
+        bends = -weights[:, -1] / lengths(weights[:, :-1]).clip(min=1e-300)
+        bends, directions = bends.clip(-np.sqrt(d), np.sqrt(d)), unit(weights[:, :-1])
+        Z = np.zeros((count, d))
+        for _ in range(max(1, int(AIMED * d / (np.mean(bends**2) + SPREAD**2)))):
+            chosen = np.resize(self.rng.permutation(network.units), count)
+            Z += self.rng.normal(bends[chosen], SPREAD)[:, None] * directions[chosen]
+        room = np.sqrt((1 - dots(Z, Z) / d).clip(min=0))
+        return self.nearest(Z + room[:, None] * self.random(count))
 
     def searching(self, network: FeedForward, each: int) -> Array:
         """Where to look for units that it lacks: random points, and so many aimed at each unit."""
@@ -39,32 +45,6 @@ class Sphere:
         return np.vstack(
             [self.random(max(count, CHEAP // self.dim)), self.aimed(network, each * count)]
         )
-
-    def waking(self, network: FeedForward, times: Array, most: int) -> Array:
-        """At most so many points, which put each unit near its bend about so many times."""
-        units = self.rng.permutation(np.repeat(np.arange(network.units), times.astype(int)))
-        together = self._together(self._bends(network)[units])
-        count = min(len(units) // together, most)
-        return self._at_bends(network, units[: together * count].reshape(together, count))
-
-    def _bends(self, network: FeedForward) -> Array:
-        """How far each lies along its unit's direction."""
-        weights, radius = network._weights()[0], np.sqrt(self.dim)
-        bends = -weights[:, -1] / lengths(weights[:, :-1]).clip(min=1e-300)
-        return np.asarray(bends.clip(-radius, radius))
-
-    def _together(self, bends: Array) -> int:
-        """How many such units one point has room for."""
-        return max(1, int(AIMED * self.dim / (bends @ bends / max(len(bends), 1) + SPREAD**2)))
-
-    def _at_bends(self, network: FeedForward, chosen: Array) -> Array:
-        """`chosen` has a column of units for each point."""
-        bends, directions = self._bends(network), unit(network._weights()[0, :, :-1])
-        Z = np.zeros((chosen.shape[1], self.dim))
-        for units in chosen:
-            Z += self.rng.normal(bends[units], SPREAD)[:, None] * directions[units]
-        room = np.sqrt((1 - dots(Z, Z) / self.dim).clip(min=0))
-        return self.nearest(Z + room[:, None] * self.random(len(Z)))
 
     def climbed(
         self, residual: Callable[[Array], Array], Z: Array, R: Array

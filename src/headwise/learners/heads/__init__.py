@@ -21,7 +21,7 @@ from headwise.oracle.access import Access
 STEPS = 16, 8  # the most in one query, without rotation and with it
 SPREAD = 2.5  # of the sharpest head's scores in the table
 SHORT, WHOLE = 0.3, 0.99  # the share of a token that a step takes: at most there, and elsewhere
-SPARE, MORE = 1.3, 100  # the table's rows and columns for each dimension, and beside those
+SPARE, MORE = 1.3, 80  # the table's rows and columns for each dimension, and beside those
 CORNER = 3  # rows and columns that are read whole, for each unit of rank
 SHARED = 32  # last tokens for each context, outside the table
 EACH = 3  # scores of one reading there, for each weight of a key

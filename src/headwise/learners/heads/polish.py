@@ -66,6 +66,7 @@ class Scoring:
             )
         ]
 
+    @torch.inference_mode(False)  # a caller's would rule out derivatives
     def fitted(self, readings: list[Scores]) -> "Scoring":
         tensor = partial(torch.tensor, device=self.weights[0].device)
         designs = [[tensor(array) for array in x.design[:3]] for x in readings]

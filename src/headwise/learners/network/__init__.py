@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headwise.arrays import Array, lengths
+from headwise.arrays import norm as size
 from headwise.errors import RecoveryError
 from headwise.learners.network.along import whole_inputs
 from headwise.learners.network.curves import CURVES
@@ -19,18 +20,18 @@ from headwise.learners.network.polish import NetworkGuess, Values
 from headwise.learners.network.slopes import read_slopes
 from headwise.learners.network.units import Hidden, Inputs
 from headwise.least_squares.driver import descended, descent
-from headwise.least_squares.solving import solved, with_one
+from headwise.least_squares.solving import solved
 from headwise.models.feed_forward import FeedForward, after_norm
 from headwise.models.norms import Norm
 from headwise.reasons import Cause
 
 LIKELY = 5  # an activation stays in the running within this many times the best misfit
 UNKNOWN = 0.25  # the share of a typical curve that a known activation may miss
-POINTS, WAKING = 3, 8  # for each unit: random ones; and the most that wake rarely active units
-ON, AWAKE = 0.1, 1.5  # a slope at which a unit is on; and at how many points, for each dimension
+RANDOM, AIMED = 3, 1  # points for each unit
 STEPS, STALL, DAMPING = 30, 0.9, 1e-2  # of the polish
 SEARCHES, GROWTHS = 4, 8  # for rarely active units; and of the network between two searches
 NEAR = 10  # another activation is tried if it leaves at most this many times the misfit
+LINEAR = 10  # times the allowed residual
 MARGIN = 3  # the learner aims this far below the residual that is allowed
 
 Correction = Callable[[Array, Array], tuple[Array, Array]]
@@ -46,7 +47,9 @@ class Learnt:
         return _signed(self.guess, norm)[0]
 
     def fits(self, f: Hidden) -> bool:
-        return _worst(self.guess) <= f.allowed
+        """Whether little is left, and no more of a linear term than the attention's error gives."""
+        linear = size(_signed(self.guess, PLAIN)[1])
+        return _worst(self.guess) <= f.allowed and linear <= LINEAR * f.allowed
 
     def refitted(self, correct: Correction, f: Hidden) -> "Learnt":
         """To the same answers, once the attention's errors have been taken out of them.
@@ -64,28 +67,23 @@ def learn_network(f: Hidden, max_units: int | None, activation: str | None) -> L
     """The best fit that was found. The check says whether it lacks units."""
     starts, white, shown = _from_slopes(f, max_units, activation)
     empty = torch.zeros(starts[0].count, f.sphere.dim), torch.zeros(f.sphere.dim)
-    Z = _points(f, starts[0], _network(starts[0], *empty, PLAIN))
+    count, first = max(shown, f.sphere.dim), _network(starts[0], *empty, PLAIN)
+    Z = np.vstack([f.sphere.random(RANDOM * count), f.sphere.aimed(first, AIMED * count)])
     data = Values(f.tensor(Z), f.tensor(f.answers(Z)), white, linear=True)
     guess = min((NetworkGuess(inputs, data) for inputs in starts), key=lambda x: x.misfit)
     for _ in range(SEARCHES):
         guess = _completed(f, guess, shown, [x.activation for x in starts])
-        if _worst(guess) > f.allowed or not (more := _with_missed_points(f, guess)):
+        if _worst(guess) > f.allowed:
             break
+        more, missed = _searched(f, guess)
         guess = NetworkGuess(guess.inputs, more)
+        if MARGIN * missed <= f.allowed:
+            break
     return Learnt(guess)
 
 
-def _points(f: Hidden, inputs: Inputs, network: FeedForward) -> Array:
-    """Random and aimed ones, and more for each unit that is too seldom on among those."""
-    count = max(network.units, f.sphere.dim)
-    Z = np.vstack([f.sphere.random(POINTS * count), f.sphere.aimed(network, count)])
-    slopes = inputs.slopes(with_one(f.tensor(Z)) @ inputs.weights)[-1].abs().clamp(max=ON)
-    lacking = (AWAKE * f.sphere.dim - (slopes / ON).square().sum(0).cpu().numpy()).clip(min=0)
-    return np.vstack([Z, f.sphere.waking(network, lacking, WAKING * count)])
-
-
-def _with_missed_points(f: Hidden, guess: NetworkGuess) -> Values | None:
-    """More data, if a search for rarely active units finds a residual that is too large."""
+def _searched(f: Hidden, guess: NetworkGuess) -> tuple[Values, float]:
+    """The data after a search for rarely active units, and the longest residual that it found."""
     network, linear = _signed(guess, PLAIN)
 
     def predicted(Z: Array) -> Array:
@@ -96,11 +94,9 @@ def _with_missed_points(f: Hidden, guess: NetworkGuess) -> Values | None:
 
     R = residual(Z := f.sphere.searching(network, 1))
     Z, R = map(np.vstack, zip((Z, R), f.sphere.climbed(residual, Z, R), strict=True))
-    if MARGIN * lengths(R).max() <= f.allowed:
-        return None
     data = guess.data
     answers = torch.cat([data.answers, f.tensor(R + predicted(Z))])
-    return replace(data, Z=torch.cat([data.Z, f.tensor(Z)]), answers=answers)
+    return replace(data, Z=torch.cat([data.Z, f.tensor(Z)]), answers=answers), lengths(R).max()
 
 
 def _from_slopes(

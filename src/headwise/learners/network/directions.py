@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headwise.errors import Setback
+from headwise.errors import RecoveryError
 from headwise.learners.network.slopes import Slopes
 from headwise.learners.network.units import Hidden
 from headwise.least_squares.solving import unit
+from headwise.reasons import Cause
 
 INSIDE = 0.99  # the share of a unit's matrix that must lie in the span
 SHIFT = 0.35  # it speeds the climb, which still converges
@@ -52,7 +53,7 @@ def find_directions(f: Hidden, slopes: Slopes) -> Directions:
         rest = torch.linalg.qr(span @ matrices.T, mode="complete").Q[:, len(matrices) :].T @ span
         idle *= len(rest) == before
     if not found:
-        raise Setback("no unit shows in the network's slopes")
+        raise RecoveryError(Cause.NO_DIRECTIONS())
     return Directions(found.along.double(), found.outputs.double())
 
 

@@ -20,7 +20,7 @@ from headwise.least_squares.solving import conjugate_gradients, solved, unit, wi
 SIZES = 0.35, 0.5, 0.7, 1, 1.4, 2, 3, 6  # of a first guess
 BIASES = np.arange(-5, 2, 0.5)  # in its sizes
 SAMPLE = 24  # units whose curves tell the activation
-POOR = 4  # times the misfit of the better units
+POOR = 2  # times the misfit of the better units
 FEW = 256  # points that choose it
 ANGLES = 4  # mixes of a gated unit's two coordinates that are tried
 STEPS, INNER = 20, 8  # of Levenberg–Marquardt, and of conjugate gradients in each

@@ -18,6 +18,7 @@ DIRECTIONS = 12  # the span must be well short of their count times d
 STEPS = [1.5 / 2.7**k for k in range(9)]  # long ones bend or cross kinks, and short ones drown
 TRIED = 3  # points that choose the step
 FEWEST = 200  # points, since a ReLU shows only which side of it each one is on
+GROWTH = 1.15  # of the points, until the rank shows
 SPARE = 1.25  # points for each dimension of the span
 KINKED = 8  # times the bend at the straighter points
 GAP = 2  # between the last singular value of the span and the first of the noise
@@ -50,11 +51,17 @@ def read_slopes(f: Hidden, max_units: int | None) -> Slopes:
         return (forth - back) / (2 * step), (forth + back).std(1).norm(dim=1)
 
     tried = draw(TRIED)
-    errors = torch.stack([differences(tried, step)[0] for step in STEPS]).diff(dim=0)
+    ladder = list[Tensor]()
+    for step in STEPS:
+        ladder.append(differences(tried, step)[0])
+        errors = torch.stack(ladder).diff(dim=0)
+        if len(errors) > 2 and (errors[-3:].flatten(1).norm(dim=1).log().diff() > 0.7).all():
+            break  # rounding has taken over
     best = int(errors.flatten(1).norm(dim=1).argmin())
     Z, J, error, asked = tried[:0], errors.new_empty(0, p, d), errors[best], 0
+    wanted = max(3 * d, FEWEST)
     while len(Z) <= SPARE * most + 2 and asked < 2 * SPARE * most + FEWEST:
-        asked += len(more := draw(max(len(Z) // 10, max(3 * d, FEWEST) - len(Z))))
+        asked += len(more := draw(max(wanted - len(Z), 8)))
         parts = [differences(x, STEPS[best + 1]) for x in torch.split(more, 256)]
         slopes, bends = map(torch.cat, zip(*parts, strict=True))
         # A ReLU's kink within a step would add a dimension to the span.
@@ -65,24 +72,24 @@ def read_slopes(f: Hidden, max_units: int | None) -> Slopes:
         floor = 1e-3 * energies.median() + 1e-8 * energies.mean() + 100 * error.square().mean()
         white = axes / (energies + floor).sqrt()
         noise = float((error @ white).norm()) / TRIED**0.5
-        if (span := _span((rows @ white).view(len(Z), -1), noise)) is not None:
-            return Slopes(E, Z, f(Z), white, J @ white, span)
+        rows = (rows @ white).view(len(Z), -1)
+        rank = _rank(gram := rows @ rows.T, noise)
+        if (wanted := int(SPARE * rank) if rank else int(GROWTH * len(Z))) <= len(Z):
+            energies, axes = (x[..., -rank:] for x in torch.linalg.eigh(gram))
+            return Slopes(E, Z, f(Z), white, J @ white, (axes / energies.sqrt()).T @ rows)
     raise RecoveryError(Cause.ENDLESS_SLOPES(rank=most))
 
 
-def _span(rows: Tensor, noise: float) -> Tensor | None:
-    """A basis of the rows, cut at the widest gap above their noise, if there are rows to spare."""
-    gram, count = rows @ rows.T, int(len(rows) / SPARE) + 1
-    sizes = torch.linalg.eigvalsh(gram).flip(0).abs().sqrt()[:count]
+def _rank(gram: Tensor, noise: float) -> int:
+    """At the widest gap above the rows' noise. It is zero if that needs more rows."""
+    sizes = torch.linalg.eigvalsh(gram).flip(0).abs().sqrt()[: len(gram) * 19 // 20]
     if sizes[0] < 10 * noise:
         raise RecoveryError(Cause.NO_UNITS())
-    gaps = (
-        sizes[:-1] / sizes[1:].clamp(1e-6 * sizes[0]) * (sizes[1:] < 10 * noise + 1e-6 * sizes[0])
-    )
-    rank = int(gaps.argmax()) + 1
-    if gaps.max() < GAP:  # rarely active units can fill the gap, and the faintest are left out
-        if sizes[-1] > GAP * noise or sizes[len(sizes) * 19 // 20] > GAP * sizes[-1]:
-            return None
-        rank = int((sizes > 2 * GAP * sizes[-1]).sum())
-    basis: Tensor = (torch.linalg.eigh(gram)[1].flip(1)[:, :rank] / sizes[:rank]).T @ rows
-    return basis
+    least = 1e-6 * sizes[0]
+    across = (sizes[:-1] > noise) & (sizes[1:] < 10 * noise + least)
+    gaps = sizes[:-1] / sizes[1:].clamp(least) * across
+    if gaps.max() >= GAP:
+        return int(gaps.argmax()) + 1
+    # Rarely active units can fill the gap, and then the faintest are left out.
+    level, before = (sizes[int(len(gram) / SPARE * share)] for share in (1, 0.95))
+    return int((sizes > 2 * GAP * level).sum()) if max(level / noise, before / level) < GAP else 0

@@ -13,13 +13,14 @@ from headwise.checking.units import unit_uncertainty
 from headwise.checking.verdict import UNKNOWN_IF_COARSE, Check, Verdict
 from headwise.models.attention import unwrap
 from headwise.models.block import Block
-from headwise.models.feed_forward import after_norm
+from headwise.models.feed_forward import ACTIVATIONS, after_norm
 from headwise.models.sphere import Sphere
 from headwise.oracle.access import Access, Ask
 from headwise.parts.block.checks import residual_gap
 from headwise.parts.block.whole.reach import ROWS, Reach
-from headwise.parts.block.whole.undone import findings_of, network_undone
+from headwise.parts.block.whole.undone import DIGITS, findings_of, network_undone
 from headwise.parts.block.whole.wiring import noise_of
+from headwise.reasons import Cause
 
 CLEAR = 30  # times the noise: a residual that is longer shows a unit
 FINEST = 1e-5  # of what the block adds: the least noise that is assumed
@@ -41,6 +42,7 @@ def allowed_residual(access: Access, reach: Reach, sphere: Sphere) -> float:
 
 
 def check_whole_block(block: Block, spike: float, check: Check) -> Verdict:
+    check = replace(check, findings=check.findings.limited_to(DIGITS))
     access, reach = check.access, Reach.into(block)
     error = _error_on_sequences(block, check, (1, *check.lengths))
     found = check.unconfirmed(block.heads, "", error)
@@ -49,13 +51,18 @@ def check_whole_block(block: Block, spike: float, check: Check) -> Verdict:
         objection = f"the block's residual is not the identity, but off by {gap:.1e}"
         return found.refused(objection, final=True)
     search = _search_for_units(block, reach, check)
-    # A residual that is linear in the token may be the heads' fault, so they are judged first.
-    found = found if search.bent else _check_heads(block, reach, check).with_error(error)
-    found = replace(found, unit_uncertainty=search.uncertainty)
-    if count := search.bent or search.missing * (not found.objection):
+    if search.missing:
+        count = search.bent or search.missing
         units = f"{count:,} of the network's units {'are' if count > 1 else 'is'}"
-        # Another check might miss a rare unit, so no later model may pass.
-        return found.refused(f"at least {units} missing or wrong", final=search.rare)
+        why = (
+            Cause.POOR_NETWORK(known=", ".join(ACTIVATIONS)) if search.bent else Cause.LINEAR_TERM()
+        )
+        advice = (why,) * (not search.rare) + (Cause.PARTIAL_BLOCK(),)
+        # Other scores would not help, and another check might miss a rare unit.
+        found = found.refused(f"at least {units} missing or wrong", final=True)
+        return replace(found, advice=advice, unit_uncertainty=search.uncertainty)
+    found = replace(_check_heads(block, reach, check), unit_uncertainty=search.uncertainty)
+    found = found.with_error(error)
     if found.objection:
         return found
     return found.with_error(_error_on_sequences(block, check, (found.length,)))

@@ -19,7 +19,7 @@ from headwise.learners.separation.scales import soft_length
 from headwise.learners.separation.sites import site, values_at
 from headwise.models.attention import wrap
 from headwise.models.block import Block
-from headwise.models.feed_forward import STEPS, FeedForward, with_activation
+from headwise.models.feed_forward import FeedForward, with_activation
 from headwise.models.folding import with_norm
 from headwise.models.head import Head
 from headwise.models.layer import Layer
@@ -32,10 +32,6 @@ from headwise.parts.block.whole.reach import Reach
 from headwise.parts.block.whole.undone import findings_of, network_undone
 from headwise.parts.block.whole.wiring import find_reach, require_no_jump, settled
 
-POOR_FIT = (
-    "No better network was found. Units that are very rarely active do that, and so does an "
-    f"activation that is near to one of {', '.join(STEPS)}, but not the same."
-)
 TRIED, QUIETER = 3, 4  # last tokens; and the gain in noise for which the values are read at one
 CENTRE = 0.7  # of that token, from which the steps start
 
@@ -59,8 +55,7 @@ class WholeBlock:
     def learn(self, problem: Problem) -> Block:
         problem.attempts = ATTEMPTS
         try:
-            with torch.inference_mode(False):  # a caller's would rule out derivatives
-                return self._learn(problem, problem.once(self._before_scores))
+            return self._learn(problem, problem.once(self._before_scores))
         except torch.linalg.LinAlgError as error:  # type: ignore[attr-defined]
             raise np.linalg.LinAlgError(str(error)) from error
 
@@ -80,26 +75,13 @@ class WholeBlock:
             return _BeforeScores(layer, reach, hidden, learn_network(hidden, self.max_units, asked))
 
     def _learn(self, problem: Problem, known: _BeforeScores) -> Block:
-        access, reach, sphere = problem.access, known.reach, known.hidden.sphere
-        second = Norm("layer" if sphere.centred else "rms", eps=reach.before.eps)
-        network = known.learnt.network(second)
-        if not known.learnt.fits(known.hidden):  # other scores would not supply the missing units
-            problem.attempts, problem.advice = 0, POOR_FIT
+        reach, centred = known.reach, known.hidden.sphere.centred
+        network = known.learnt.network(Norm("layer" if centred else "rms", eps=reach.before.eps))
         heads = self._heads(problem, known, network) if known.layer.heads else []
-        layer = Layer(tuple(heads), np.eye(problem.dim), reach.offset)
-        layer = with_norm(layer, reach.before)
-        with access.ledger.counting_as("units"):
-            better = replace(Reach.of(layer, reach.parallel, 0), size=reach.size)
-            better, network = settled(access, better, network, sphere)
-
-        def corrected(Z: Array, answers: Array) -> tuple[Array, Array]:
-            """The network's true inputs and outputs, now that the attention is known better."""
-            x = reach.tokens(Z)
-            seen = network.norm.normalised(better.entering(x))
-            return seen, answers + reach.half(x) - better.half(x)
-
-        network = known.learnt.refitted(corrected, known.hidden).network(network.norm)
-        layer = replace(layer, offset=better.offset, norm=better.before)
+        layer = with_norm(Layer(tuple(heads), np.eye(problem.dim), reach.offset), reach.before)
+        if known.learnt.fits(known.hidden):  # or else the offset would make up for what is missing
+            with problem.access.ledger.counting_as("units"):
+                layer, network = _finished(layer, network, known, problem.access)
         network = with_activation(network, self.activation or network.activation)
         return Block(wrap(layer, scalar=False), network, reach.parallel)
 
@@ -110,6 +92,22 @@ class WholeBlock:
         # A head's scores nearly always have the rank of its values, and spare rank costs accuracy.
         rank = min(problem.dim, values[0].width * 2 ** (problem.attempt // 2))
         return read_heads(view, values, rank, problem, self.device)
+
+
+def _finished(
+    layer: Layer, network: FeedForward, known: _BeforeScores, access: Access
+) -> tuple[Layer, FeedForward]:
+    """With the offset and each eps refined, and the network fitted to what they leave."""
+    reach = known.reach
+    better = replace(Reach.of(layer, reach.parallel, 0), size=reach.size)
+    better, network = settled(access, better, network, known.hidden.sphere)
+
+    def corrected(Z: Array, answers: Array) -> tuple[Array, Array]:
+        x = reach.tokens(Z)
+        return network.norm.normalised(better.entering(x)), answers + reach.half(x) - better.half(x)
+
+    refitted = known.learnt.refitted(corrected, known.hidden).network(network.norm)
+    return replace(layer, offset=better.offset, norm=better.before), refitted
 
 
 def _quieter(values: list[Matrix], view: Access, problem: Problem) -> list[Matrix]:

@@ -12,6 +12,7 @@ from headwise.parts.normed import SurfaceDomain, norm_undone
 from headwise.probing import measure
 from headwise.probing.findings import Findings
 
+DIGITS = 7  # the learner steers in float32, so finer answers are held to no more
 ROUNDS, SOLVED = 40, 1e-9  # of the search for h, and the relative step at which it ends
 
 
@@ -46,4 +47,4 @@ def findings_of(view: Access, rng: np.random.Generator) -> tuple[Findings, Array
     """With the last token at which the noise was measured."""
     X = view.domain.sample(ROWS, 3, 0.5, rng)
     added = rms(view.ask(X) - view.ask(X[:, -1:]))
-    return measure.findings_at_fixed_last(view, X, added, rng), X[0, -1]
+    return measure.findings_at_fixed_last(view, X, added, rng).limited_to(DIGITS), X[0, -1]

@@ -18,10 +18,11 @@ from headwise.parts.block.whole.reach import ROWS, Reach
 from headwise.reasons import Cause
 
 LARGER = 4  # the second size of token, at which the network must give the same
-SLOPES = 1024  # queries for its slopes. Each point takes d, and there are three at least.
+SLOPES = 768  # queries for its slopes. Each point takes d, and there are three at least.
 STEPS, STALL, DAMPING = 30, 0.95, 0.1
 SAME = 3e-3  # the share of what the block adds by which the two sizes may differ, beside noise
 ARCS, CUTS, ZOOMS = 4, 8, 7  # of the search for a jump
+SHOWN = 100  # times the root of eps: on a larger h, eps shows too little to be fitted
 RUNG = 5  # between the sizes of h on which the offset is refined
 
 
@@ -129,10 +130,12 @@ def settled(
     count = max(8, SLOPES // d)
     while (size := reach.size / RUNG) > root and not reach.parallel:
         x = _giving(reach, size * sphere.random(count))
-        reach, network = _fitted(access, reach.resized(size), network, x, with_eps=False)
+        reach, network = _fitted(
+            access, reach.resized(size), network, x, [False, size < SHOWN * root]
+        )
     Z = np.geomspace(root / 3, RUNG * root, count)[:, None] * sphere.random(count)
     x = np.vstack([Z, _giving(reach, Z)])
-    return _fitted(access, reach.resized(root), network, x, with_eps=True)
+    return _fitted(access, reach.resized(root), network, x, [True, True])
 
 
 def _giving(reach: Reach, small: Array) -> Array:
@@ -150,32 +153,32 @@ def _giving(reach: Reach, small: Array) -> Array:
 
 
 def _fitted(
-    access: Access, reach: Reach, network: FeedForward, x: Array, with_eps: bool
+    access: Access, reach: Reach, network: FeedForward, x: Array, with_eps: list[bool]
 ) -> tuple[Reach, FeedForward]:
-    """The unknowns are the changes in the logarithm of each eps, and in the offset."""
+    """The unknowns are the relative change in each eps, and the change in the offset."""
     answers = access.ask(x[:, None])
 
     def with_(change: Array) -> tuple[Reach, FeedForward]:
         first, second = (
-            replace(x, eps=x.eps * np.exp(np.clip(log, -30, 30)))
-            for x, log in zip((reach.before, network.norm), change, strict=False)
+            replace(x, eps=x.eps * (1 + share if share > 0 else np.exp(max(share, -5))))
+            for x, share in zip((reach.before, network.norm), change, strict=False)
         )
         return replace(reach, before=first), replace(network, norm=second)
 
     def residuals(changes: Array) -> Array:
         found = np.empty((len(changes), *x.shape))
-        for logs in np.unique(changes[:, :2], axis=0):
-            now, net = with_(logs)
-            rows = (changes[:, :2] == logs).all(axis=1)
+        for shares in np.unique(changes[:, :2], axis=0):
+            now, net = with_(shares)
+            rows = (changes[:, :2] == shares).all(axis=1)
             moved = now.entering(x) + (0 if reach.parallel else changes[rows, None, 2:])
             found[rows] = answers - now.half(x) - net(moved)
         return found.reshape(len(changes), -1)
 
     steps = np.append(
-        [1e-3 * with_eps] * 2, [1e-3 * reach.size] * (x.shape[1] * (not reach.parallel))
+        1e-3 * np.array(with_eps), [1e-3 * reach.size] * (x.shape[1] * (not reach.parallel))
     )
     start = _FewUnknowns(np.zeros(len(steps)), residuals, partial(_differences, residuals, steps))
-    change = descended(start, STEPS if with_eps else 2, 0.5, DAMPING / 1000).x
+    change = descended(start, STEPS, 0.5, DAMPING / 1000).x
     reach, network = with_(change)
     moved = np.resize(change[2:], x.shape[1])
     return replace(reach, offset=reach.offset + moved), replace(
