@@ -42,7 +42,7 @@ def defaults(folder):
 def undefended(name, hidden, seed):
     module = drawn(name, seed)
     found = headwise.audit(
-        in_function(module) if hidden else module, 32, noise=[], rng=seed, **QUIET
+        in_function(module) if hidden else module, 32, block=False, noise=[], rng=seed, **QUIET
     )
     return found.verdict, found.rows[0].copy_error, found.rows[0].queries
 
