@@ -39,7 +39,7 @@ TARGETS = {
     "dinov2": (0.99, 1e-2, 130_000, 600),
     "gpt2": (0.99, 1e-2, 220_000, 1800),
     "smol": (0.99, 1e-2, 260_000, 1800),
-    "pythia-bfloat16": (0, np.inf, np.inf, np.inf),
+    "pythia-bfloat16": None,  # only tried
 }
 PRETRAINED = {
     "pythia": ("EleutherAI/pythia-14m", range(6)),
@@ -231,7 +231,7 @@ def put_back(results):
 
 
 def meets(row, run):
-    units, error, queries, seconds = TARGETS[row]
+    units, error, queries, seconds = TARGETS[row] or (0, np.inf, np.inf, np.inf)
     if not run["returned"] or run["units"] < units or run["error"] > error:
         return False
     return run["queries"] <= queries and run["seconds"] <= seconds
@@ -264,7 +264,9 @@ def main(arguments):
             f"{worst['seconds']:.0f}",
             broken,
             runs[0].get("imitation") or "",
-            met=not broken and met >= (len(runs) if row in PRETRAINED or given else NEEDED),
+            met=TARGETS[row]
+            and not broken
+            and met >= (len(runs) if row in PRETRAINED or given else NEEDED),
         )
         if row == "pythia" and not given and all(x["returned"] for x in runs):
             put_back([x["result"] for x in runs])
