@@ -195,6 +195,5 @@ def is_zero(positions: object) -> bool:
 def part_name(part: object) -> str:
     if part not in PARTS:
         raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
-    return (
-        "block" if part == "whole" else str(part)
-    )  # they differ only in what is read or recovered
+    # "whole" is the same oracle, and differs only in what is read or recovered.
+    return "block" if part == "whole" else str(part)

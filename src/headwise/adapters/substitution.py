@@ -67,7 +67,8 @@ def substituted(model: Any, recovered: object, layer: int, tol: float | None) ->
 
 def _write_network(found: Block, block: Any, family: Family, tol: float) -> None:
     """Units that the host has to spare become zero."""
-    (network, _), norm_module = found._wired_network(), block.get_submodule(family.network_norm)
+    network, parallel = found._wired_network()
+    norm_module = block.get_submodule(family.network_norm)
     (*own, _), biased = read_network(family, block, found.dim)
     if (spare := len(own[0]) - network.units) < 0 or len(own) != len(network._weights()):
         raise ValueError(
@@ -85,7 +86,7 @@ def _write_network(found: Block, block: Any, family: Family, tol: float) -> None
         return block_of(block, at_zero=False)
 
     host = written(network)  # the host's old weights may not show its activation
-    if differences := network_differences(found._wired_network(), host._wired_network()):
+    if differences := network_differences((network, parallel), host._wired_network()):
         raise ValueError(
             f"The recovered block, A, does not fit the host, B. {' '.join(differences)}"
         )

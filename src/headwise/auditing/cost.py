@@ -29,9 +29,8 @@ def later_limit(first: int, needed: int) -> int:
 def bound(settings: Sequence[Setting], limit: int, inputs: int, dim: int) -> str:
     def most(setting: Setting) -> int:
         imitation = most_tactics(setting) * (setting.within(limit) + sequences_for(dim, seen=1))
-        return (
-            inputs + 2 * TIMED + 2 * setting.within(limit) + imitation
-        )  # a block is recovered twice
+        exact = 2 * setting.within(limit)  # a block is recovered twice
+        return inputs + 2 * TIMED + exact + imitation
 
     # One more run may go to finding out whether the layer is a whole block.
     total = sum(map(most, settings)) + limit

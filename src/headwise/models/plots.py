@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from headwise.arrays import Array, lengths
 from headwise.models.base import Model, attention_of
-from headwise.models.comparison import compare
+from headwise.models.comparison import Comparison, compare
 from headwise.models.head import Head
 
 MAX_HEADS = 64
@@ -24,8 +24,7 @@ def heads_figure(
     """A row for each head. It is made without pyplot, so it needs no display and leaks nothing."""
     ours, theirs = _heads(model), () if reference is None else _heads(reference)
     pairs: list[tuple[int | None, int | None]] = [(h, None) for h in range(len(ours))]
-    if reference is not None:
-        found = compare(model, reference)
+    if found := None if reference is None else compare(model, reference):
         for match in found.matched:
             pairs[match.a] = match.a, match.b
         pairs += [(None, lone.head) for lone in found.unmatched if lone.model == "b"]
@@ -43,7 +42,7 @@ def heads_figure(
         return figure
     grid = figure.subplots(rows, columns, squeeze=False)
     if units is not None:
-        _units(grid[-1], model, units, reference)
+        _units(grid[-1], model, units, reference, found)
     for (a, b), row in zip(pairs, grid, strict=False):
         *images, spectrum = row[: columns - rotary]
         if rotary:
@@ -66,7 +65,9 @@ def heads_figure(
     return figure
 
 
-def _units(row: Array, model: Model, uncertainty: Array, reference: Model | None) -> None:
+def _units(
+    row: Array, model: Model, uncertainty: Array, reference: Model | None, found: Comparison | None
+) -> None:
     """Where each unit bends and how strong it is; and how well the units are known."""
     places, known, *unused = row
     for block, marker, style in (model, ".", {"label": "recovered"}), (reference, "o", REFERENCE):
@@ -78,10 +79,8 @@ def _units(row: Array, model: Model, uncertainty: Array, reference: Model | None
         title="Units", xlabel="bend, in standard deviations", ylabel="strength", yscale="log"
     )
     known.plot(np.sort(uncertainty.clip(max=1)), color="grey", ls=":", label="uncertainty")
-    if reference is not None:
-        known.plot(
-            _positive(np.sort([x.error for x in compare(model, reference).units])), label="error"
-        )
+    if found:
+        known.plot(_positive(np.sort([x.error for x in found.units])), label="error")
     known.set(title="Units' errors", xlabel="unit, from the best", yscale="log")
     for axes in places, known:
         axes.legend(fontsize="small")

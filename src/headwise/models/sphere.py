@@ -46,17 +46,15 @@ class Sphere:
             [self.random(max(count, CHEAP // self.dim)), self.aimed(network, each * count)]
         )
 
-    def climbed(
-        self, residual: Callable[[Array], Array], Z: Array, R: Array
-    ) -> tuple[Array, Array]:
-        """New points and their residuals, bred from those with the largest. Z has the residuals R.
+    def climbed(self, residual: Callable[[Array], Array], Z: Array) -> tuple[Array, Array]:
+        """Z and then points bred from those with the largest residuals; and the residual at each.
 
         A unit that the model lacks grows fast along its own direction, so the search follows it.
         """
-        start = len(Z)
+        R = residual(Z)
         for _ in range(GENERATIONS):
             best = Z[np.argsort(-lengths(R))[:PARENTS]]
             first, second = self.rng.choice(best, (2, CHILDREN))
             children = self.nearest(first + (second + self.random(CHILDREN)) / 2)
             Z, R = np.vstack([Z, children]), np.vstack([R, residual(children)])
-        return Z[start:], R[start:]
+        return Z, R

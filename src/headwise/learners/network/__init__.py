@@ -92,8 +92,7 @@ def _searched(f: Hidden, guess: NetworkGuess) -> tuple[Values, float]:
     def residual(Z: Array) -> Array:
         return np.asarray(f.answers(Z) - predicted(Z))
 
-    R = residual(Z := f.sphere.searching(network, 1))
-    Z, R = map(np.vstack, zip((Z, R), f.sphere.climbed(residual, Z, R), strict=True))
+    Z, R = f.sphere.climbed(residual, f.sphere.searching(network, 1))
     data = guess.data
     answers = torch.cat([data.answers, f.tensor(R + predicted(Z))])
     return replace(data, Z=torch.cat([data.Z, f.tensor(Z)]), answers=answers), lengths(R).max()
@@ -166,16 +165,13 @@ def polished(guess: NetworkGuess, allowed: float) -> NetworkGuess:
 
 
 def _worst(guess: NetworkGuess) -> float:
-    return float((guess.residual @ guess.data.white.inverse()).norm(dim=1).max())
+    return float((guess.residual @ guess.data.unwhite).norm(dim=1).max())
 
 
 def _signed(guess: NetworkGuess, norm: Norm) -> tuple[FeedForward, Array]:
     """The network with its units' signs settled, and the linear term that is left."""
-    data, weights, outputs = (
-        guess.data,
-        guess.inputs.weights,
-        guess.outputs @ guess.data.white.inverse(),
-    )
+    data, weights = guess.data, guess.inputs.weights
+    outputs = guess.outputs @ data.unwhite
     rest = data.answers - guess.inputs.values(data.X @ weights) @ outputs
     if not data.linear:
         return _network(guess.inputs, outputs, rest.mean(0), norm), np.zeros((len(data.white),) * 2)
@@ -186,9 +182,8 @@ def _signed(guess: NetworkGuess, norm: Norm) -> tuple[FeedForward, Array]:
         flipped = solved(W.T @ W * (own @ own.T), (W.T @ linear * own).sum(1), 1e-9) < -0.5
         terms = terms + (weights[0] * flipped) @ outputs
         weights = weights * (1 - 2 * flipped)
-    return _network(replace(guess.inputs, weights=weights), outputs, terms[-1], norm), terms[
-        :-1
-    ].cpu().numpy()
+    network = _network(replace(guess.inputs, weights=weights), outputs, terms[-1], norm)
+    return network, terms[:-1].cpu().numpy()
 
 
 def _network(inputs: Inputs, outputs: Tensor, offset: Tensor, norm: Norm) -> FeedForward:

@@ -39,10 +39,10 @@ def find_directions(f: Hidden, slopes: Slopes) -> Directions:
         starts -= (count := max(FEWEST, min(len(rest), len(span) // 3)))
         a, o = unit(f.normal(count, p)).float(), unit(f.normal(count, f.sphere.dim)).float()
         o = _settled(*_climbed(a, o, rest, shift=0)[:2], span)
-        inside = torch.einsum("kpd,nd->npk", span.view(len(span), p, -1), o)
-        shares, axes = torch.linalg.eigh(inside @ inside.mT)
         if not len(o):
             continue
+        inside = torch.einsum("kpd,nd->npk", span.view(len(span), p, -1), o)
+        shares, axes = torch.linalg.eigh(inside @ inside.mT)
         width = found.along.shape[1] if found else 1 + int(shares[:, -2].median() > INSIDE)
         new = Directions(axes[..., -width:].mT, o)
         found = _distinct(

@@ -5,6 +5,7 @@ one mix of them is act(g·z + b).
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -38,12 +39,16 @@ def activation_misfits(points: Tensor, signals: Tensor, names: Iterable[str]) ->
     """The share of a strong unit's curve that each activation typically misses."""
     signals = signals[signals.flatten(1).norm(dim=1).argsort()[len(signals) // 2 :]]
     signals, design = signals[:: -(-len(signals) // SAMPLE)].float(), _design(points)[0]
-    found = {}
-    for name in names:
-        curves = _Curves(design, signals, SMOOTH[name], tails=False)
-        t = curves.fitted() @ design
-        found[name] = float(_Curves(design, signals, CURVES[name], False).misfit(t).median())
-    return found
+
+    @cache  # ReLU and GELU share a smooth curve
+    def fitted(curves: Sequence[Curve]) -> Tensor:
+        return _Curves(design, signals, curves, tails=False).fitted() @ design
+
+    def misfit(name: str) -> float:
+        exact = _Curves(design, signals, CURVES[name], tails=False)
+        return float(exact.misfit(fitted(SMOOTH[name])).median())
+
+    return {name: misfit(name) for name in names}
 
 
 def input_weights(points: Tensor, signals: Tensor, activation: str, tails: bool) -> Tensor:

@@ -34,6 +34,10 @@ class Values:
         return with_one(self.Z)
 
     @cached_property
+    def unwhite(self) -> Tensor:
+        return self.white.inverse()
+
+    @cached_property
     def free(self) -> Tensor:
         """Orthonormal columns that span the terms which need no unit."""
         left, sizes, _ = torch.linalg.svd(self.X if self.linear else self.X[:, -1:], False)

@@ -89,8 +89,8 @@ def _search_for_units(block: Block, reach: Reach, check: Check) -> _Search:
         return np.asarray(reach.answers(check.access, Z) - after_norm(network, Z))
 
     check.access.ledger.expect(len(Z := sphere.searching(network, 2)))
-    R = residual(Z)
-    every, left = map(np.vstack, zip((Z, R), sphere.climbed(residual, Z, R), strict=True))
+    every, left = sphere.climbed(residual, Z)
+    R = left[: len(Z)]
     bent = left - every @ np.linalg.lstsq(Z, R, 1e-9)[0]
     missing, rare = _directions(left, allowed), bool(np.median(lengths(R)) < allowed)
     return _Search(
