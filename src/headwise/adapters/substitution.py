@@ -93,7 +93,8 @@ def _write_network(found: Block, block: Any, family: Family, tol: float) -> None
     if host.network.activation != network.activation:
         host = written(with_activation(network, host.network.activation))
     sphere = Sphere(found.dim, gained.kind == "layer", np.random.default_rng(0))
-    wanted, eps = after_norm(network, Z := sphere.aimed(network, network.units)), gained.eps
+    Z = sphere.aimed(network._weights()[0], network.units)
+    wanted, eps = after_norm(network, Z), gained.eps
     changes = {
         "its network's outputs": relative(norm(after_norm(host.network, Z) - wanted), norm(wanted)),
         "its second norm's eps": abs(network.norm.eps - eps) / (eps + QUIET),

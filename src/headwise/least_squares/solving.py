@@ -8,6 +8,14 @@ from torch.nn.functional import normalize, pad
 
 Map = Callable[[Tensor], Tensor]
 
+LARGE = 500_000  # entries of a matrix that repays the conversion of what it multiplies
+
+
+def rough(matrix: Tensor) -> Tensor:
+    """In the quickest type that can steer a search. With AMX, bfloat16 is five times as fast."""
+    amx = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("amx_bf16")
+    return matrix.bfloat16() if amx and matrix.is_cpu and matrix.numel() > LARGE else matrix.float()
+
 
 def unit(x: Tensor) -> Tensor:
     return normalize(x, dim=-1, eps=torch.finfo(x.dtype).tiny)

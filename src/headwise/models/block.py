@@ -94,7 +94,7 @@ class Block(Model):
             X = size * rng.standard_normal((16, min(length, longest), self.dim))
             gaps.append(relative(norm(self(X) - (y := other(X))), norm(y - X[:, -1])))
         sphere = Sphere(self.dim, self.network.norm.kind == other.network.norm.kind == "layer", rng)
-        Z = np.vstack([sphere.aimed(x.network, x.network.units) for x in (self, other)])
+        Z = np.vstack([sphere.aimed(w := x.network._weights()[0], len(w)) for x in (self, other)])
         ours, theirs = (after_norm(x._wired_network()[0], Z) for x in (self, other))
         return max(*gaps, relative(norm(ours - theirs), norm(theirs)))
 

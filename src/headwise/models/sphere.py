@@ -15,7 +15,10 @@ CHEAP = 80_000  # entries of random points, which a search may draw however few 
 
 @dataclass(frozen=True)
 class Sphere:
-    """Its points have a length of √d, and if `centred`, as under a LayerNorm, a mean of zero."""
+    """Its points have a length of √d, and if `centred`, as under a LayerNorm, a mean of zero.
+
+    `weights` has a row for each unit: what its activation reads, and then its bias.
+    """
 
     dim: int
     centred: bool
@@ -27,14 +30,23 @@ class Sphere:
     def random(self, count: int) -> Array:
         return self.nearest(self.rng.standard_normal((count, self.dim)))
 
-    def aimed(self, network: FeedForward, count: int) -> Array:
+    def bends(self, weights: Array) -> Array:
+        """How far along its own direction each unit bends, in spreads of a random point."""
+        bends: Array = -weights[:, -1] / lengths(weights[:, :-1]).clip(min=1e-300)
+        return bends.clip(-np.sqrt(self.dim), np.sqrt(self.dim))
+
+    def at_once(self, weights: Array) -> int:
+        """At how many units one point can be aimed."""
+        fitting = AIMED * self.dim / (np.mean(self.bends(weights) ** 2) + SPREAD**2)
+        return int(np.clip(fitting, 1, len(weights)))
+
+    def aimed(self, weights: Array, count: int) -> Array:
         """Points that each put a few units near their bends, every unit in its turn."""
-        weights, d = network._weights()[0], self.dim
-        bends = -weights[:, -1] / lengths(weights[:, :-1]).clip(min=1e-300)
-        bends, directions = bends.clip(-np.sqrt(d), np.sqrt(d)), unit(weights[:, :-1])
+        d, bends, directions = self.dim, self.bends(weights), unit(weights[:, :-1])
         Z = np.zeros((count, d))
-        for _ in range(max(1, int(AIMED * d / (np.mean(bends**2) + SPREAD**2)))):
-            chosen = np.resize(self.rng.permutation(network.units), count)
+        order = self.rng.permutation(len(weights))
+        for shift in self.rng.choice(order, self.at_once(weights), replace=False):
+            chosen = np.resize(np.roll(order, shift), count)
             Z += self.rng.normal(bends[chosen], SPREAD)[:, None] * directions[chosen]
         room = np.sqrt((1 - dots(Z, Z) / d).clip(min=0))
         return self.nearest(Z + room[:, None] * self.random(count))
@@ -42,9 +54,8 @@ class Sphere:
     def searching(self, network: FeedForward, each: int) -> Array:
         """Where to look for units that it lacks: random points, and so many aimed at each unit."""
         count = max(network.units, self.dim)
-        return np.vstack(
-            [self.random(max(count, CHEAP // self.dim)), self.aimed(network, each * count)]
-        )
+        aimed = self.aimed(network._weights()[0], each * count)
+        return np.vstack([self.random(max(count, CHEAP // self.dim)), aimed])
 
     def climbed(self, residual: Callable[[Array], Array], Z: Array) -> tuple[Array, Array]:
         """Z and then points bred from those with the largest residuals; and the residual at each.

@@ -16,7 +16,8 @@ from headwise.learners.network.curves import CURVES
 from headwise.learners.network.directions import find_directions
 from headwise.learners.network.growth import grown, pruned
 from headwise.learners.network.inputs import activation_misfits, input_weights, unit_signals
-from headwise.learners.network.polish import NetworkGuess, Values
+from headwise.learners.network.mending import mended
+from headwise.learners.network.polish import DAMPING, STEPS, NetworkGuess, Values
 from headwise.learners.network.slopes import read_slopes
 from headwise.learners.network.units import Hidden, Inputs
 from headwise.least_squares.driver import descended, descent
@@ -28,7 +29,8 @@ from headwise.reasons import Cause
 LIKELY = 5  # an activation stays in the running within this many times the best misfit
 UNKNOWN = 0.25  # the share of a typical curve that a known activation may miss
 RANDOM, AIMED = 3, 1  # points for each unit
-STEPS, STALL, DAMPING = 30, 0.9, 1e-2  # of the polish
+STALL = 0.9  # of the polish
+UNSURE = 10  # times the share of their curves that the better units miss
 SEARCHES, GROWTHS = 4, 8  # for rarely active units; and of the network between two searches
 NEAR = 10  # another activation is tried if it leaves at most this many times the misfit
 LINEAR = 10  # times the allowed residual
@@ -65,14 +67,11 @@ class Learnt:
 
 def learn_network(f: Hidden, max_units: int | None, activation: str | None) -> Learnt:
     """The best fit that was found. The check says whether it lacks units."""
-    starts, white, shown = _from_slopes(f, max_units, activation)
-    empty = torch.zeros(starts[0].count, f.sphere.dim), torch.zeros(f.sphere.dim)
-    count, first = max(shown, f.sphere.dim), _network(starts[0], *empty, PLAIN)
-    Z = np.vstack([f.sphere.random(RANDOM * count), f.sphere.aimed(first, AIMED * count)])
-    data = Values(f.tensor(Z), f.tensor(f.answers(Z)), white, linear=True)
-    guess = min((NetworkGuess(inputs, data) for inputs in starts), key=lambda x: x.misfit)
+    inputs, data, shown, likely = _from_slopes(f, max_units, activation)
+    starts = (NetworkGuess(replace(inputs, activation=name), data) for name in likely)
+    guess = min(starts, key=lambda x: x.misfit)
     for _ in range(SEARCHES):
-        guess = _completed(f, guess, shown, [x.activation for x in starts])
+        guess = _completed(f, guess, shown, likely)
         if _worst(guess) > f.allowed:
             break
         more, missed = _searched(f, guess)
@@ -93,15 +92,13 @@ def _searched(f: Hidden, guess: NetworkGuess) -> tuple[Values, float]:
         return np.asarray(f.answers(Z) - predicted(Z))
 
     Z, R = f.sphere.climbed(residual, f.sphere.searching(network, 1))
-    data = guess.data
-    answers = torch.cat([data.answers, f.tensor(R + predicted(Z))])
-    return replace(data, Z=torch.cat([data.Z, f.tensor(Z)]), answers=answers), lengths(R).max()
+    return guess.data.joined(f.tensor(Z), f.tensor(R + predicted(Z))), lengths(R).max()
 
 
 def _from_slopes(
     f: Hidden, max_units: int | None, activation: str | None
-) -> tuple[list[Inputs], Tensor, int]:
-    """First inputs for each likely activation, the whitening, and the count of units."""
+) -> tuple[Inputs, Values, int, list[str]]:
+    """First inputs, the answers to polish them on, the count of units, and likely activations."""
     slopes = read_slopes(f, max_units)
     found = find_directions(f, slopes)
     if (shown := len(slopes.span) // found.along.shape[1]) > (max_units or shown):
@@ -112,9 +109,15 @@ def _from_slopes(
     if misfits[best] > UNKNOWN:
         raise RecoveryError(Cause.OTHER_ACTIVATION(tried=", ".join(misfits), share=misfits[best]))
     likely = [name for name in misfits if misfits[name] <= LIKELY * misfits[best]]
-    W = input_weights(slopes.points, signals, best, tails="relu" not in likely)
-    inputs = whole_inputs(slopes, found, signals, W, best)
-    return [replace(inputs, activation=name) for name in likely], slopes.white, shown
+    W, missed = input_weights(slopes.points, signals, best, tails="relu" not in likely)
+    inputs, outputs = whole_inputs(slopes, found, signals, W, best)
+    count = max(shown, f.sphere.dim)
+    Z = np.vstack([f.sphere.random(RANDOM * count), f.sphere.aimed(inputs.first(), AIMED * count)])
+    data = Values(f.tensor(Z), f.tensor(f.answers(Z)), slopes.white, linear=True)
+    if (unsure := missed > UNSURE * missed.quantile(0.2)).any():
+        missing = shown - inputs.count
+        inputs, data = mended(f, inputs, outputs @ data.unwhite, unsure, missing, data)
+    return inputs, data, shown, likely
 
 
 def _completed(f: Hidden, guess: NetworkGuess, shown: int, likely: list[str]) -> NetworkGuess:

@@ -14,8 +14,8 @@ INNER = 40  # steps of conjugate gradients
 
 def whole_inputs(
     slopes: Slopes, found: Directions, signals: Tensor, W: Tensor, name: str
-) -> Inputs:
-    """W, (m, d + 1), is what the activation reads, at right angles to E."""
+) -> tuple[Inputs, Tensor]:
+    """With the whitened outputs. W, (m, d + 1), is what the activation reads, across E."""
     X = with_one(slopes.points)
     y, rising = (curve(W @ X.T) for curve in SMOOTH[name][:2])
     if signals.shape[1] == 1:
@@ -33,7 +33,7 @@ def whole_inputs(
         # A faint unit's length is poorly known, and must not make these dwarf the other weights.
         excess = (inside.norm(dim=1) / weight[:, :-1].norm(dim=1)).nan_to_num(1).clamp(min=1)
         weight[:, :-1] += inside / excess[:, None] @ slopes.E
-    return Inputs(weights.mT.contiguous(), name)
+    return Inputs(weights.mT.contiguous(), name), lengths[:, None] * found.outputs
 
 
 def _gated(X: Tensor, signals: Tensor, y: Tensor, rising: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -54,4 +54,4 @@ def pruned(guess: NetworkGuess, most: float = math.inf) -> NetworkGuess:
         inverse -= column[:, None] * inverse[j]
     if kept.all():
         return guess
-    return NetworkGuess(replace(guess.inputs, weights=guess.inputs.weights[..., kept]), guess.data)
+    return NetworkGuess(guess.inputs[kept], guess.data)

@@ -5,8 +5,10 @@ one mix of them is act(g·z + b).
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,15 +18,17 @@ from headwise.arrays import Array
 from headwise.learners.network.curves import CURVES, SMOOTH, Curve
 from headwise.learners.network.directions import Directions
 from headwise.learners.network.slopes import Slopes
-from headwise.least_squares.solving import conjugate_gradients, solved, unit, with_one
+from headwise.least_squares.solving import conjugate_gradients, rough, solved, unit, with_one
 
 SIZES = 0.35, 0.5, 0.7, 1, 1.4, 2, 3, 6  # of a first guess
 BIASES = np.arange(-5, 2, 0.5)  # in its sizes
 SAMPLE = 24  # units whose curves tell the activation
-POOR = 2  # times the misfit of the better units
+POOR, FAR = 2, 5  # times the misfit that is expected of a unit; and times that again
+SWEEPS = 3  # through the fresh starts for such units
 FEW = 256  # points that choose it
 ANGLES = 4  # mixes of a gated unit's two coordinates that are tried
 STEPS, INNER = 20, 8  # of Levenberg–Marquardt, and of conjugate gradients in each
+STALL, IDLE = 0.95, 4  # a unit is done after so many bad steps in a row, or half as many poor ones
 AT_ONCE = 128  # units, whose curves then stay in the processor's cache
 
 
@@ -38,26 +42,26 @@ def unit_signals(slopes: Slopes, found: Directions) -> Tensor:
 def activation_misfits(points: Tensor, signals: Tensor, names: Iterable[str]) -> dict[str, float]:
     """The share of a strong unit's curve that each activation typically misses."""
     signals = signals[signals.flatten(1).norm(dim=1).argsort()[len(signals) // 2 :]]
-    signals, design = signals[:: -(-len(signals) // SAMPLE)].float(), _design(points)[0]
+    signals, design = signals[:: -(-len(signals) // SAMPLE)], _design(points)[0]
 
     @cache  # ReLU and GELU share a smooth curve
     def fitted(curves: Sequence[Curve]) -> Tensor:
-        return _Curves(design, signals, curves, tails=False).fitted() @ design
+        return _Curves.of(design, signals, curves, tails=False).fitted() @ design
 
     def misfit(name: str) -> float:
-        exact = _Curves(design, signals, CURVES[name], tails=False)
+        exact = _Curves.of(design, signals, CURVES[name], tails=False)
         return float(exact.misfit(fitted(SMOOTH[name])).median())
 
     return {name: misfit(name) for name in names}
 
 
-def input_weights(points: Tensor, signals: Tensor, activation: str, tails: bool) -> Tensor:
-    """The weights (m, d + 1) on the span of the points."""
+def input_weights(
+    points: Tensor, signals: Tensor, activation: str, tails: bool
+) -> tuple[Tensor, Tensor]:
+    """The weights (m, d + 1) on the span of the points, and the share that each curve misses."""
     design, back = _design(points)
-    parts = (
-        _Curves(design, x.float(), SMOOTH[activation], tails) for x in torch.split(signals, AT_ONCE)
-    )
-    return torch.cat([x.fitted() for x in parts]).double() @ back
+    curves = _Curves.of(design, signals, SMOOTH[activation], tails)
+    return (W := curves.fitted()).double() @ back, curves.misfit(W @ design)
 
 
 def _design(points: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,6 +72,7 @@ def _design(points: Tensor) -> tuple[Tensor, Tensor]:
     return left[:, kept].T.float().contiguous(), right[kept] / sizes[kept, None]
 
 
+@dataclass(frozen=True)
 class _Curves:
     """Some units' signals, to be explained by a curve of t = W @ design.
 
@@ -75,17 +80,32 @@ class _Curves:
     its curve, so with `tails` each point counts relative to its own size.
     """
 
-    def __init__(
-        self, design: Tensor, signals: Tensor, curves: Sequence[Curve], tails: bool
-    ) -> None:
-        self.design, self.curves, self.tails = design, curves, tails
-        self.order = 2 - signals.shape[1]  # of the derivative that the signals show
-        self.signals = signals
+    design: Tensor
+    quick: Tensor  # the design again, for the search of a step
+    curves: Sequence[Curve]
+    tails: bool
+    signals: Tensor
+    weights: Tensor  # (units, n)
+    basis: Tensor  # (units, 2 or 3, n): orthonormal, of the weighted level and signals
+
+    @classmethod
+    def of(cls, design: Tensor, signals: Tensor, curves: Sequence[Curve], tails: bool) -> Self:
+        signals = signals.float()
         sizes = signals.norm(dim=1)
         usual = (sizes.median if tails else sizes.max)(1, keepdim=True).values
-        self.weights = unit(1 / (sizes + 3 * usual).clamp(1e-18))
-        rows = torch.cat([self.weights[:, None], signals * self.weights[:, None]], dim=1)
-        self.basis: Tensor = torch.linalg.qr(rows.mT).Q.mT.contiguous()
+        weights = unit(1 / (sizes + 3 * usual).clamp(1e-18))
+        rows = torch.cat([weights[:, None], signals * weights[:, None]], dim=1)
+        basis = torch.linalg.qr(rows.mT).Q.mT.contiguous()
+        return cls(design, rough(design), curves, tails, signals, weights, basis)
+
+    def __getitem__(self, units: Tensor) -> Self:
+        signals, weights, basis = self.signals[units], self.weights[units], self.basis[units]
+        return replace(self, signals=signals, weights=weights, basis=basis)
+
+    @property
+    def order(self) -> int:
+        """Of the derivative that the signals show."""
+        return 2 - self.signals.shape[1]
 
     def curve(self, t: Tensor, order: int = 0) -> Tensor:
         return self.curves[self.order + order](t) * self.weights
@@ -104,15 +124,21 @@ class _Curves:
         So the units that fit worst start again on either side of the curve's dip, both ways round.
         """
         t, best = self.descended(self.best_along(self.rising(), BIASES))
-        for sign, biases in product((1, -1), np.array_split(BIASES, 2)):
-            if len(poor := (best > POOR * best.quantile(0.2)).nonzero()[:, 0]):
-                some, along = (
-                    _Curves(self.design, self.signals[poor], self.curves, self.tails),
-                    sign * t[poor],
-                )
-                moved, now = some.descended(some.best_along([along - along.mean(1, True)], biases))
-                better = now < best[poor]
-                t[poor[better]], best[poor[better]] = moved[better], now[better]
+        # Noise is alike for all the units, and the error of a long step is a like share of each.
+        sizes = self.outside(self.signals[:, 0] * self.weights, 1).norm(dim=1)
+        enough = POOR * ((best * sizes).median() / sizes).clamp(min=best.quantile(0.2))
+        poor = (best > enough).nonzero()[:, 0]
+        for _ in range(SWEEPS):
+            before = best.clone()
+            for sign, biases in product((1, -1), np.array_split(BIASES, 2)):
+                if len(poor := poor[best[poor] > enough[poor]]):
+                    some, along = self[poor], sign * (t[poor] - t[poor].mean(1, True))
+                    moved, now = some.descended(
+                        some.best_along([along], biases), FAR * enough[poor]
+                    )
+                    better = now < best[poor]
+                    t[poor[better]], best[poor[better]] = moved[better], now[better]
+            poor = poor[(best < STALL * before)[poor]]
         return t @ self.design.T
 
     def rising(self) -> Iterator[Tensor]:
@@ -127,7 +153,7 @@ class _Curves:
 
     def best_along(self, directions: Iterable[Tensor], biases: Array) -> Tensor:
         """The best t of a grid, judged on a few of the points."""
-        few = _Curves(self.design[:, :FEW], self.signals[..., :FEW], self.curves, self.tails)
+        few = _Curves.of(self.design[:, :FEW], self.signals[..., :FEW], self.curves, self.tails)
         t, best = torch.zeros_like(self.weights), torch.full_like(self.weights[:, 0], torch.inf)
         grid = torch.tensor([*product(SIZES, biases)]).to(t)
         for u in (unit(x) * x.shape[1] ** 0.5 for x in directions):
@@ -136,17 +162,26 @@ class _Curves:
             t, best = (size * (u + bias)).where((now < best)[:, None], t), best.minimum(now)
         return t
 
-    def descended(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """Levenberg–Marquardt on every unit at once, each with its own damping."""
+    def descended(self, t: Tensor, wrong: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Levenberg–Marquardt on many units at once, each with its own damping and its own end.
+
+        A unit whose misfit is still over `wrong` goes on, however slowly it gains.
+        """
         best = self.misfit(t)
-        damping = torch.full_like(best, 0.1)
+        damping, idle = torch.full_like(best, 0.1), torch.zeros_like(best)
         for _ in range(STEPS):
-            moved = t + self.step(t, damping)
-            better, gained = (now := self.misfit(moved)) < best, now < 0.9 * best
-            t, best = moved.where(better[:, None], t), best.minimum(now)
-            if not (gained | (~better & (best > 3 * best.median()) & (damping < 3))).any():
+            for units in torch.split((idle < IDLE).nonzero()[:, 0], AT_ONCE):
+                some, before = self[units], best[units]
+                moved = t[units] + some.step(t[units], damping[units])
+                better = (now := some.misfit(moved)) < before
+                t[units[better]], best[units[better]] = moved[better], now[better]
+                damping[units] *= 5 - 4.75 * better
+                slow = now > STALL * before
+                if wrong is not None:
+                    slow &= ~better | (now < wrong[units])
+                idle[units] = (idle[units] + 1 + better) * slow
+            if (idle >= IDLE).all():
                 break
-            damping = damping * (5 - 4.75 * better)
         return t, best
 
     def step(self, t: Tensor, damping: Tensor) -> Tensor:
@@ -158,8 +193,8 @@ class _Curves:
             return change - own * (own * change).sum(1, keepdim=True)
 
         def curvature(W: Tensor) -> Tensor:
-            change = across(self.outside(across(D * (W @ self.design))))
-            return torch.addmm(ridge * W, D * change, self.design.T)
+            change = across(self.outside(across(D * (W.to(self.quick) @ self.quick))))
+            return torch.add(ridge * W, (D * change).to(self.quick) @ self.quick.T)
 
         gradient = -(D * across(self.outside(own))) @ self.design.T
         return conjugate_gradients(curvature, gradient, lambda x: x, INNER).mm(self.design)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from headwise.learners.network.units import Inputs
 from headwise.least_squares.driver import Step
-from headwise.least_squares.solving import Map, conjugate_gradients, unit, with_one
+from headwise.least_squares.solving import Map, conjugate_gradients, rough, unit, with_one
 
+STEPS, DAMPING = 30, 1e-2  # of a descent
 INNER = 25  # steps of conjugate gradients
 RIDGE = 1e-13
 
@@ -47,6 +48,9 @@ class Values:
     def target(self) -> Tensor:
         return self.curved(self.answers @ self.white)
 
+    def joined(self, Z: Tensor, answers: Tensor) -> "Values":
+        return replace(self, Z=torch.cat([self.Z, Z]), answers=torch.cat([self.answers, answers]))
+
     def curved(self, columns: Tensor) -> Tensor:
         free = self.free.to(columns)
         return columns - free @ (free.T @ columns)
@@ -71,15 +75,18 @@ class NetworkGuess:
         span = torch.linalg.solve_triangular(self.root.T, self.features, upper=True, left=False)
         span = torch.cat([span.float(), self.data.free.float()], dim=1)
 
-        def pulled(change: Tensor) -> Tensor:
-            return X.T @ (D * (change @ outputs.T))
+        gradient = (X.T @ (D * ((self.residual / self.misfit).float() @ outputs.T)))[None]
+        span = rough(span)
+        # A linear term takes up the mean slopes, which would cancel too coarsely in a rough type.
+        slopes = (D - self.data.linear * D.mean(1, keepdim=True)).to(span)
+        points, vectors = X.to(span), outputs.to(span)
 
         def curvature(step: Tensor) -> Tensor:
-            moved = (X @ step).mul_(D)
-            change = (moved.sum(0) if len(moved) > 1 else moved[0]) @ outputs
-            return pulled(change - span @ (span.T @ change))
+            moved = (points @ step.to(span)).mul_(slopes)
+            change = (moved.sum(0) if len(moved) > 1 else moved[0]) @ vectors
+            change = torch.addmm(change, span, span.T @ change, alpha=-1)
+            return (points.T @ (slopes * (change @ vectors.T))).float()
 
-        gradient = pulled((self.residual / self.misfit).float())[None]
         scales = D.var(1, keepdim=True) * outputs.square().sum(1) * len(X)
         scales = scales + 0.01 * scales.median()
         conditioner = _conditioner(self, t, D, damping * scales)

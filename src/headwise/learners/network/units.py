@@ -1,8 +1,8 @@
 """A network's units in torch, and the network as the learner may ask it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -30,6 +30,16 @@ class Inputs:
     @property
     def count(self) -> int:
         return self.weights.shape[2]
+
+    def __getitem__(self, units: Tensor) -> Self:
+        return replace(self, weights=self.weights[..., units])
+
+    def joined(self, other: Self) -> Self:
+        return replace(self, weights=torch.cat([self.weights, other.weights], dim=2))
+
+    def first(self) -> Array:
+        """What each unit's activation reads, as a `Sphere` takes it."""
+        return self.weights[0].T.cpu().numpy()
 
     def values(self, t: Tensor) -> Tensor:
         active = CURVES[self.activation][0](t[0])
