@@ -115,8 +115,7 @@ def _from_slopes(
     Z = np.vstack([f.sphere.random(RANDOM * count), f.sphere.aimed(inputs.first(), AIMED * count)])
     data = Values(f.tensor(Z), f.tensor(f.answers(Z)), slopes.white, linear=True)
     if (unsure := missed > UNSURE * missed.quantile(0.2)).any():
-        missing = shown - inputs.count
-        inputs, data = mended(f, inputs, outputs @ data.unwhite, unsure, missing, data)
+        inputs, data = mended(f, inputs, outputs @ data.unwhite, unsure, data)
     return inputs, data, shown, likely
 
 

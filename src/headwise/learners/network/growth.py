@@ -22,18 +22,23 @@ def grown(guess: NetworkGuess, count: int) -> NetworkGuess:
 
 
 def _best_unit(guess: NetworkGuess, axis: Tensor) -> Tensor:
-    """It reads a direction along which the residual bends, alone or beside the most alike unit."""
+    """It reads a direction along which the residual bends, alone or beside an alike unit."""
     Z, weights, r = guess.data.Z, guess.inputs.weights, guess.residual @ axis
     bends = torch.linalg.eigh(Z.T @ (r[:, None] * Z))[1]
     low, high = torch.nn.functional.pad(bends[:, [0, -1]].T, (0, 1))
     size, one = weights[0, :-1].norm(dim=0).median(), torch.eye(len(low))[-1].to(low)
-    alike = weights[..., (unit(guess.outputs) @ axis).abs().argmax()]
+    same_output = (unit(guess.outputs) @ axis).abs().argmax()
+    same_points = (unit(guess.features.T.square()) @ r.square()).argmax()
     pairs = [(low, low), (high, high), (high + low, high - low), (high - low, high + low)]
     tried = [
         torch.stack([size * (sign * unit(u) + bias * one), v])[: len(weights)]
         for (u, v), sign, bias in product(pairs, (1, -1), (-4, -3, -2, -1, 0))
     ]
-    tried += [alike + step * size * u for u, step in product((low, high), (-0.5, -0.2, 0.2, 0.5))]
+    for j in same_output, same_points:
+        slope = guess.inputs[j[None]].slopes(guess.data.X @ weights[..., j, None])[0, :, 0]
+        turn = unit(guess.data.X.T @ (slope * r))  # towards the part of it that differs
+        steps = product((low, high, turn), (-0.5, -0.2, 0.2, 0.5))
+        tried += [weights[..., j] + step * size * u for u, step in steps]
     stacked = torch.stack(tried, dim=2)
     features = guess.data.curved(guess.inputs.values(guess.data.X @ stacked))
     features -= guess.features @ torch.cholesky_solve(guess.features.T @ features, guess.root)
