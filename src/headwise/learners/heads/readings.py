@@ -15,6 +15,7 @@ from headwise.oracle.access import Access
 
 ENOUGH = 0.03  # an attention weight that is read as well as any larger one
 LEAST = 1e-9
+CHUNKS = 8  # asked at once, since undoing the network on few rows is slow
 
 
 class Design(NamedTuple):
@@ -63,7 +64,9 @@ def read_scores(access: Access, values: list[Matrix], design: Design, centre: fl
     carried = np.stack([v.after(last) for v in values], axis=1)
     found = np.empty((len(values), count, m + 1, chosen.shape[1]))
     for c, some in enumerate(chosen):
-        parts = np.array_split(last[some, None], -(-len(some) // access.chunk(m + zeros + 1)))
+        parts = np.array_split(
+            last[some, None], -(-len(some) // (CHUNKS * access.chunk(m + zeros + 1)))
+        )
         added = np.vstack([answers(steps[c], q) for q in parts]) - alone[some]
         found[:, c] = _unmixed(added, np.vstack([v.after(steps[c]) for v in values]), carried[some])
     weights = found[:, :, :-1]

@@ -13,7 +13,7 @@ from headwise.probing import measure
 from headwise.probing.findings import Findings
 
 DIGITS = 7  # the learner steers in float32, so finer answers are held to no more
-ROUNDS, SOLVED = 40, 1e-9  # of the search for h, and the relative step at which it ends
+ROUNDS, SOLVED = 40, 3e-8  # of the search for h, and the relative step at which it ends
 
 
 def network_undone(
@@ -25,6 +25,10 @@ def network_undone(
         Z, step = Sphere(d, False, rng).random(2 * ROWS).reshape(2, ROWS, d)
         gain = rms(after_norm(network, Z + step / 10) - after_norm(network, Z)) * 10 / np.sqrt(d)
         size = max(size, PAST_GAIN * gain)
+        # Newton's method, with the network's mean slopes. Outlying weights would slow a plain step.
+        Z = Sphere(d, False, rng).random(8 * d)
+        change = network(size * Z) - network(-size * Z)
+        inverse = np.linalg.inv(np.eye(d) + np.linalg.lstsq(2 * size * Z, change)[0])
 
     def heads(ask: Ask, X: Array) -> Array:
         X[:, -1] = size * domain.as_last(X[:, -1])
@@ -32,7 +36,7 @@ def network_undone(
         y = floats(ask(X))
         h = y - network(q if reach.parallel else reach.half(q))
         for _ in range(ROUNDS * (not reach.parallel)):
-            h += (step := y - network(h) - h)
+            h += (step := (y - network(h) - h) @ inverse)
             if not norm(step) > SOLVED * norm(h):
                 break
         return np.asarray(h - q - reach.offset)
