@@ -29,7 +29,7 @@ from headwise.reasons import Cause
 LIKELY = 5  # an activation stays in the running within this many times the best misfit
 UNKNOWN = 0.25  # the share of a typical curve that a known activation may miss
 RANDOM, AIMED = 3, 1  # points for each unit
-STALL = 0.9  # of the polish
+STALL, BRISK = 0.9, 0.3  # the share of the misfit that ends a polish, and a refit
 UNSURE = 10  # times the share of their curves that the better units miss
 SEARCHES, GROWTHS = 4, 8  # for rarely active units; and of the network between two searches
 NEAR = 10  # another activation is tried if it leaves at most this many times the misfit
@@ -61,7 +61,9 @@ class Learnt:
         data = self.guess.data
         Z, answers = map(f.tensor, correct(data.Z.cpu().numpy(), data.answers.cpu().numpy()))
         inputs = replace(self.guess.inputs, weights=f.tensor(self.network(PLAIN)._weights().mT))
-        guess = polished(NetworkGuess(inputs, Values(Z, answers, data.white, False)), f.allowed)
+        guess = NetworkGuess(inputs, Values(Z, answers, data.white, False))
+        # A slow gain would come only from the units' mimicking what is left of those errors.
+        guess = polished(guess, f.allowed, stall=BRISK)
         return Learnt(guess) if _worst(guess) <= max(f.allowed, 2 * _worst(self.guess)) else self
 
 
@@ -158,9 +160,9 @@ def _with_best_activation(guess: NetworkGuess, likely: list[str], allowed: float
     return guess
 
 
-def polished(guess: NetworkGuess, allowed: float) -> NetworkGuess:
+def polished(guess: NetworkGuess, allowed: float, stall: float = STALL) -> NetworkGuess:
     """Until it stalls, or every residual is far below what is allowed."""
-    for better in chain([guess], descent(guess, STEPS, STALL, DAMPING)):
+    for better in chain([guess], descent(guess, STEPS, stall, DAMPING)):
         if MARGIN**3 * _worst(better) <= allowed:
             break
     return better

@@ -21,20 +21,25 @@ def grown(guess: NetworkGuess, count: int) -> NetworkGuess:
     return NetworkGuess(replace(guess.inputs, weights=weights), guess.data)
 
 
+def alike(guess: NetworkGuess, axis: Tensor) -> tuple[Tensor, Tensor]:
+    """The unit that writes most nearly along this axis, and the one active where it is loud."""
+    loudness = (guess.residual @ axis).square()
+    same_points = unit(guess.features.T.square()) @ loudness
+    return (unit(guess.outputs) @ axis).abs().argmax(), same_points.argmax()
+
+
 def _best_unit(guess: NetworkGuess, axis: Tensor) -> Tensor:
     """It reads a direction along which the residual bends, alone or beside an alike unit."""
     Z, weights, r = guess.data.Z, guess.inputs.weights, guess.residual @ axis
     bends = torch.linalg.eigh(Z.T @ (r[:, None] * Z))[1]
     low, high = torch.nn.functional.pad(bends[:, [0, -1]].T, (0, 1))
     size, one = weights[0, :-1].norm(dim=0).median(), torch.eye(len(low))[-1].to(low)
-    same_output = (unit(guess.outputs) @ axis).abs().argmax()
-    same_points = (unit(guess.features.T.square()) @ r.square()).argmax()
     pairs = [(low, low), (high, high), (high + low, high - low), (high - low, high + low)]
     tried = [
         torch.stack([size * (sign * unit(u) + bias * one), v])[: len(weights)]
         for (u, v), sign, bias in product(pairs, (1, -1), (-4, -3, -2, -1, 0))
     ]
-    for j in same_output, same_points:
+    for j in alike(guess, axis):
         slope = guess.inputs[j[None]].slopes(guess.data.X @ weights[..., j, None])[0, :, 0]
         turn = unit(guess.data.X.T @ (slope * r))  # towards the part of it that differs
         steps = product((low, high, turn), (-0.5, -0.2, 0.2, 0.5))
@@ -45,14 +50,19 @@ def _best_unit(guess: NetworkGuess, axis: Tensor) -> Tensor:
     return stacked[..., (unit(features.T) @ r).abs().argmax()]
 
 
+def losses(guess: NetworkGuess) -> Tensor:
+    """How far the squared residual would rise without each unit."""
+    return guess.outputs.square().sum(1) / torch.cholesky_inverse(guess.root).diagonal()
+
+
 def pruned(guess: NetworkGuess, most: float = math.inf) -> NetworkGuess:
     """Without the units whose loss the others make up for. Of two equal ones, one stays."""
     inverse, outputs = torch.cholesky_inverse(guess.root), guess.outputs.clone()
     kept = torch.ones_like(inverse[0], dtype=torch.bool)
     by_chance = guess.misfit**2 * (guess.inputs.weights[..., 0].numel() + outputs.shape[1])
     while kept.sum() > 1:
-        losses = (outputs.square().sum(1) / inverse.diagonal()).where(kept, torch.inf)
-        if losses[j := losses.argmin()] > NEEDED * by_chance and kept.sum() <= most:
+        lost = (outputs.square().sum(1) / inverse.diagonal()).where(kept, torch.inf)
+        if lost[j := lost.argmin()] > NEEDED * by_chance and kept.sum() <= most:
             break
         column, kept[j] = inverse[:, j] / inverse[j, j], False
         outputs -= column[:, None] * outputs[j]

@@ -29,6 +29,7 @@ class Values:
     answers: Tensor
     white: Tensor  # it evens out the outputs
     linear: bool
+    still: Inputs | None = None  # units whose inputs stay as they are, and whose outputs are free
 
     @cached_property
     def X(self) -> Tensor:
@@ -41,8 +42,11 @@ class Values:
     @cached_property
     def free(self) -> Tensor:
         """Orthonormal columns that span the terms which need no unit."""
-        left, sizes, _ = torch.linalg.svd(self.X if self.linear else self.X[:, -1:], False)
-        return torch.as_tensor(left[:, sizes > 1e-6 * sizes[0]])
+        X = self.X if self.linear else self.X[:, -1:]
+        X = unit(torch.cat([X, self.still(self.Z)], dim=1).T).T if self.still else X
+        energies, axes = torch.linalg.eigh(X.T @ X)
+        kept = energies > 1e-10 * energies[-1]
+        return torch.as_tensor(X @ (axes[:, kept] / energies[kept].sqrt()))
 
     @cached_property
     def target(self) -> Tensor:
@@ -76,10 +80,11 @@ class NetworkGuess:
         span = torch.cat([span.float(), self.data.free.float()], dim=1)
 
         gradient = (X.T @ (D * ((self.residual / self.misfit).float() @ outputs.T)))[None]
-        span = rough(span)
         # A linear term takes up the mean slopes, which would cancel too coarsely in a rough type.
-        slopes = (D - self.data.linear * D.mean(1, keepdim=True)).to(span)
-        points, vectors = X.to(span), outputs.to(span)
+        slopes = rough(D - self.data.linear * D.mean(1, keepdim=True))
+        span = span.to(slopes)
+        few = len(outputs) < outputs.shape[1]  # then fewer columns give the same inner products
+        points, vectors = X.to(span), (torch.linalg.qr(outputs.T).R.T if few else outputs).to(span)
 
         def curvature(step: Tensor) -> Tensor:
             moved = (points @ step.to(span)).mul_(slopes)

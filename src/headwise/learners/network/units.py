@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headwise.arrays import Array
 from headwise.learners.network.curves import CURVES
+from headwise.least_squares.solving import with_one
 from headwise.models.sphere import Sphere
 
 
@@ -30,6 +31,10 @@ class Inputs:
     @property
     def count(self) -> int:
         return self.weights.shape[2]
+
+    def __call__(self, Z: Tensor) -> Tensor:
+        """What each unit gives at these points."""
+        return self.values(with_one(Z) @ self.weights)
 
     def __getitem__(self, units: Tensor) -> Self:
         return replace(self, weights=self.weights[..., units])
