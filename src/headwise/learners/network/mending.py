@@ -15,8 +15,8 @@ from headwise.learners.network.units import Hidden, Inputs
 from headwise.least_squares.driver import descended
 from headwise.least_squares.solving import unit
 
-ROUNDS = 10
-MANY, FEW = 3, 12  # steps in a round, for more units than d/8 and for fewer
+ROUNDS = 16
+MANY, FEW = 3, 7  # steps in a round, for more units than d/8 and for fewer
 MOVING = 0.03  # the relative change of a unit that is worth another round
 RARE = 2.5  # random points seldom reach a unit that bends so far out
 SEEN = 1.25  # points aimed at such a unit, for each of its weights
@@ -30,7 +30,7 @@ def mended(
     f: Hidden, inputs: Inputs, outputs: Tensor, unsure: Tensor, data: Values
 ) -> tuple[Inputs, Values]:
     """With any units that the unsure ones lack, and with the answers that were asked for."""
-    d, loudest = f.sphere.dim, math.inf
+    d, unmet = f.sphere.dim, math.inf
     sure, some, outputs = inputs[~unsure], inputs[unsure], outputs[~unsure]
     aimed_at, plain = outputs.new_zeros(1, d), torch.eye(d).to(outputs)
     rest = replace(data, answers=data.answers - sure(data.Z) @ outputs, white=plain)
@@ -44,19 +44,22 @@ def mended(
             aimed_at = torch.cat([aimed_at, _axes(new)])
         guess = _moved(before := NetworkGuess(some, rest), moving)
         change = (guess.inputs.weights - some.weights).norm(dim=1) / some.weights.norm(dim=1)
-        moving, was, (now, axes) = (change > MOVING).any(0), _principal(before)[0], _principal(guess)
+        moving, was, (now, axes) = (
+            (change > MOVING).any(0),
+            _principal(before)[0],
+            _principal(guess),
+        )
         loud = now > LOUD * now.median()
-        # A unit that is still on its way may be the one that seems to be missing.
+        # A unit that is still on its way may be the one that seems to be missing. And growth
+        # is not repeated unless it has helped.
         missing = int((loud & (now > LASTING * was)).sum())
-        missing *= bool(2 * missing >= moving.sum() and now.max() < loudest / 2)
-        if not (missing or moving[:first].any() or (loud[-1] and now[-1] < LASTING * was[-1])):
+        missing *= bool(moving.sum() <= 2 * missing < 2 * unmet)
+        if not (missing or (moving if loud.any() else moving[:first]).any()):
             break
         moving[[int(j) for axis in axes.T[loud] for j in alike(guess, axis)]] = True
         if missing:
-            guess, loudest = grown(guess, missing), float(now.max())
+            guess, unmet = grown(guess, missing), missing
         some, moving = guess.inputs, torch.cat([moving, moving.new_ones(missing)])
-        if not moving.any():
-            break
     # The other units' errors can pass for a missing unit, but a new one explains little of them.
     while guess.inputs.count > first and losses(guess).min() < _principal(guess)[0].max() ** 2:
         guess = pruned(guess, guess.inputs.count - 1)

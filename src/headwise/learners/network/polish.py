@@ -15,6 +15,7 @@ from headwise.least_squares.solving import Map, conjugate_gradients, rough, unit
 
 STEPS, DAMPING = 30, 1e-2  # of a descent
 INNER = 25  # steps of conjugate gradients
+REACH = 0.5  # the largest relative change of a unit in one step
 RIDGE = 1e-13
 
 
@@ -101,8 +102,11 @@ class NetworkGuess:
                 return curvature(x[0]) + damping * scales * x
 
             step = conjugate_gradients(damped, gradient, lambda x: conditioner(x[0])[None], INNER)
-            moved = replace(self.inputs, weights=weights + self.misfit * step[0].double())
-            return NetworkGuess(moved, self.data)
+            step = self.misfit * step[0].double()
+            # A sharp unit barely shows its size, which one step could then send anywhere.
+            excess = step.norm(dim=1, keepdim=True) / (REACH * weights.norm(dim=1, keepdim=True))
+            moved = weights + step / excess.nan_to_num(1).clamp(min=1)
+            return NetworkGuess(replace(self.inputs, weights=moved), self.data)
 
         return Step(take, least=1e-7, most=max(1e2 * damping, 1.0))
 
