@@ -12,7 +12,7 @@ from headwise.learners.scores.effort import budget
 from headwise.learners.scores.mixtures import OVERLAP, fewest_tokens, find_mixer
 from headwise.learners.scores.opposed_reading import read_opposed_scores
 from headwise.learners.scores.reading import constant_key, read_mixed_scores
-from headwise.learners.separation.keys import FREE, MAX_HEADS, find_keys
+from headwise.learners.separation.keys import FREE, find_keys
 from headwise.learners.separation.scales import Q_SHARE, choose_last_token
 from headwise.learners.separation.sites import site, values_at
 from headwise.learners.separation.values import find_values
@@ -28,7 +28,7 @@ NARROWEST = 8  # tokens and outputs. On narrower layers, the other methods go fi
 WIDE = 128  # from this dimension on, Separation asks fewer queries than Isolation
 LINEAR_REPEATS = 8  # of coarse answers to single tokens, since their error is in every reading
 ADVICE = (
-    f"It takes up to {MAX_HEADS} heads, no more than there are outputs, and at least {FREE} fewer "
+    f"It takes no more heads than there are outputs, and at least {FREE} fewer "
     "than the dimension. Heads that are nearly equal, or far fainter than the rest, may be "
     "beyond it."
 )
@@ -41,8 +41,8 @@ class Separation:
 
     def rules_out(self, outline: Outline) -> str | None:
         heads = outline.heads or 1
-        if heads > min(MAX_HEADS, outline.dim - FREE):
-            return f"it takes at most {MAX_HEADS} heads, and needs dim >= heads + {FREE}"
+        if heads > outline.dim - FREE:
+            return f"it needs dim >= heads + {FREE}"
         if outline.outputs is not None and outline.outputs < max(heads, 2):
             return "it needs vector outputs, with at least one for each head"
         return None

@@ -8,11 +8,13 @@ from scipy.special import logit
 from headwise.arrays import Array, lengths, norm, orthonormal, svd, unit
 from headwise.errors import Setback
 from headwise.learners.scores.differences import Differences
+from headwise.learners.separation.carriers import find_carrier
 from headwise.learners.separation.growth import AT_NOISE, FINE, better, search
+from headwise.learners.separation.many_keys import find_many_keys
 from headwise.learners.separation.patterns import SHARE, centring, directions, distinct_lengths
 from headwise.learners.separation.slices import COPIES, Keys, Slice, SliceFit
 
-MAX_HEADS = 24  # a step of the search costs the fifth power of this
+TOGETHER = 24  # heads that may be fitted together, since a step costs the fifth power of this
 FIRST_WIDTH, FIRST_STEPS = 6, 400  # the first slice is small, so that the search is quick
 MOST_PAIRS = 16  # of coarse answers averaged for each query
 FEWEST = 1000  # steps along faint keys, whose curves are slight
@@ -31,6 +33,20 @@ def find_keys(g: Differences, soft: float, first: SliceFit | None = None) -> Key
 
     `first` is a slice to start from, if one has been asked already.
     """
+    try:
+        return keys_together(g, soft, first)
+    except Setback:
+        if not may_be_many(g):
+            raise
+    return find_many_keys(g, soft, find_carrier(g, soft).step)
+
+
+def may_be_many(g: Differences) -> bool:
+    """Whether there is room for more heads than can be fitted together, and they could be read."""
+    return min(g.linear.shape) > 2 * TOGETHER and not g.findings.coarse
+
+
+def keys_together(g: Differences, soft: float, first: SliceFit | None) -> Keys:
     d, radius, most = len(g.q), g.reach, most_heads(g)
     if g.findings.coarse:  # and heads that the domain keeps faint are read with more noise
         g = g.averaged(2 * int(np.clip((soft / radius) ** 2, 1, MOST_PAIRS)))
@@ -67,7 +83,7 @@ def _with_signs(fit: SliceFit) -> SliceFit:
 
 def most_heads(g: Differences) -> int:
     d, k = g.linear.shape
-    return int(min(MAX_HEADS, d - FREE, k))
+    return int(min(TOGETHER, d - FREE, k))
 
 
 def require_explained(fit: SliceFit, share: float = 0) -> None:

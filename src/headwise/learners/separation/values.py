@@ -10,7 +10,7 @@ from headwise.errors import Setback
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.effort import budget, goal
 from headwise.learners.scores.low_rank import rank_above_noise, truncated
-from headwise.learners.separation.keys import FEWEST
+from headwise.learners.separation.keys import FEWEST, TOGETHER
 from headwise.learners.separation.patterns import (
     OPPOSED,
     SHARE,
@@ -129,4 +129,9 @@ def _along_keys(turn: Patterns, inside: Array, faint: bool) -> Array:
     design = (weights[:, :, None] * (steps @ inside.T)[:, None]).reshape(count, -1)
     if turn.g.shifted:
         design = np.hstack([design, norm(steps[0]) * np.column_stack([weights, np.ones(count)])])
-    return np.asarray(np.linalg.lstsq(design, turn.g(steps))[0][: H * H].reshape(H, H, -1))
+    answers = turn.g(steps)
+    if H > TOGETHER:  # the normal equations lose digits, but take a tenth of the time
+        gram = design.T @ design
+        gram[np.diag_indices_from(gram)] += 1e-13 * gram.diagonal().mean()
+        return np.asarray(np.linalg.solve(gram, design.T @ answers)[: H * H].reshape(H, H, -1))
+    return np.asarray(np.linalg.lstsq(design, answers)[0][: H * H].reshape(H, H, -1))

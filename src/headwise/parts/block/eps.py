@@ -4,25 +4,56 @@ Huge tokens land on the sphere whatever eps is, so the heads are first fitted on
 Smaller tokens then agree with those heads at the true eps alone.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from headwise.arrays import dots, lengths, norm, unit
+from headwise.errors import Setback
 from headwise.learners.scores.differences import Differences
+from headwise.learners.separation.carriers import find_carrier
 from headwise.learners.separation.growth import FINE, ROUGH, search
 from headwise.learners.separation.keys import (
     FIRST_WIDTH,
     first_steps,
+    keys_together,
+    may_be_many,
     most_heads,
     require_explained,
 )
+from headwise.learners.separation.many_keys import find_many_keys
 from headwise.learners.separation.slices import Keys, Slice, SliceFit
 from headwise.models.norms import Norm
 
 DEPTHS = 0.03, 0.7  # below the surface, over a token's distance from the spike
 SECANTS = 6  # the most steps in eps at each depth
 FIRST_STEP = 0.03  # in the logarithm of eps
+
+
+def eps_and_keys(
+    site_with: Callable[[Norm], Differences], guessed: Differences, soft: float, rough: Norm
+) -> tuple[Norm, Differences, Keys]:
+    """The norm with its true eps, the site under it, and the keys. `guessed` assumes `rough`."""
+
+    def norm_with(change: float) -> Norm:
+        return replace(rough, eps=rough.eps * np.exp(change))
+
+    try:
+        before, fit = find_eps(guessed, soft, rough)
+        keys = keys_together(at := site_with(before), soft, fit)
+        # A slice that miscounts the heads leaves errors in eps and the keys, above fine noise.
+        if keys.vectors.any(axis=1).sum() != len(fit.keys) and not at.findings.coarse:
+            before, fit = find_eps(guessed, soft, rough, keys)
+            keys = keys_together(at := site_with(before), soft, fit)
+    except Setback:
+        if not may_be_many(guessed):
+            raise
+        # Only at the true eps do a carrier's answers cancel against that of the site's centre.
+        carrier = find_carrier(guessed, soft, lambda change: site_with(norm_with(change)))
+        before, at = norm_with(carrier.setting), carrier.g
+        keys = find_many_keys(at, soft, carrier.step)
+    return before, at, keys
 
 
 def find_eps(

@@ -9,14 +9,13 @@ from headwise.errors import Setback
 from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.opposed_reading import read_opposed_scores
-from headwise.learners.separation.keys import find_keys
 from headwise.learners.separation.scales import soft_length
 from headwise.learners.separation.sites import site
 from headwise.learners.separation.values import find_values
 from headwise.models.layer import Layer
 from headwise.models.matrix import Matrix
 from headwise.models.norms import Norm
-from headwise.parts.block.eps import find_eps
+from headwise.parts.block.eps import eps_and_keys
 from headwise.parts.block.spikes import inside_block, spanning_spikes, spike_signs
 
 # The spike leaves steps no room, so they start from a share of it. A head may score the spike at
@@ -62,12 +61,9 @@ def read_values(rough: Norm, spike: float, problem: Problem) -> BesideSpikes:
     soft = soft_length(site(inside(rough), last[0], CENTRES[1] * last[0]))
     centre = np.clip(1 - INWARD * soft / np.sqrt(d), *CENTRES) * last[0]
     soft = soft_length(guessed := site(inside(rough), last[0], centre))
-    before, fit = find_eps(guessed, soft, rough)
-    keys = find_keys(at := site(inside(before), last[0], centre), soft, fit)
-    # A slice that miscounts the heads leaves errors in eps and the keys, above fine answers' noise.
-    if keys.vectors.any(axis=1).sum() != len(fit.keys) and not problem.findings.coarse:
-        before, fit = find_eps(guessed, soft, rough, keys)
-        keys = find_keys(at := site(inside(before), last[0], centre), soft, fit)
+    before, at, keys = eps_and_keys(
+        lambda x: site(inside(x), last[0], centre), guessed, soft, rough
+    )
     g, values = inside(before), []
     if len(keys.vectors):
         values = _with_hidden_outputs(g, find_values(at, keys, soft), last)
