@@ -1,11 +1,26 @@
-"""A tiny random model of each supported family, and what one of its blocks sees and gives."""
+"""A tiny random model of some families, and what one of its blocks sees and gives."""
+
+from typing import NamedTuple
 
 import torch
 import transformers
 
-from headwise.adapters.families import FAMILIES
 
-KINDS = {family.model_type: family for family in FAMILIES if family.model_type}
+class Paths(NamedTuple):
+    blocks: str = "layers"
+    attention: str = "self_attn"
+
+
+KINDS = {
+    **dict.fromkeys(["llama", "mistral", "qwen2"], Paths()),
+    **dict.fromkeys(["gpt_neox", "vit"], Paths(attention="attention")),
+    **dict.fromkeys(
+        ["bert", "electra", "roberta", "xlm-roberta"], Paths("encoder.layer", "attention")
+    ),
+    "distilbert": Paths("transformer.layer", "attention"),
+    "gpt2": Paths("h", "attn"),
+    "whisper": Paths("encoder.layers"),
+}
 
 SIZE = {"hidden_size": 16, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 9}
 GROUPED = {"num_key_value_heads": 2, "head_dim": 6, "attention_bias": True}
@@ -23,6 +38,7 @@ OPTIONS = {
     "llama": GROUPED,
     "mistral": GROUPED,
     "qwen2": GROUPED,
+    "qwen3": GROUPED,
 }
 ROTARY = ["gpt_neox", "llama", "mistral", "qwen2"]
 POST_NORM = ["bert", "distilbert", "electra", "roberta", "xlm-roberta"]

@@ -1,4 +1,4 @@
-"""A new part, learner or model family is one class or record, and one line in a table."""
+"""A new part or learner is one class and one line in a table, and a model family needs neither."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,6 @@ from oracles import oracle, weights
 from scipy.special import logit
 
 import headwise
-from headwise.adapters.families import FAMILIES, Family
 from headwise.models.base import Model
 from headwise.parts import PARTS
 from headwise.parts.part import Part, Survey
@@ -81,11 +80,8 @@ def test_a_learner(added):
     assert (type(one.method), type(two.method)) == (OneHead, headwise.Isolation)
 
 
-def test_a_family(added, tmp_path):
+def test_a_family(tmp_path):
     host = saved("granite", tmp_path, num_key_value_heads=2, attention_multiplier=0.7)
-    with pytest.raises(ValueError, match="model type 'granite'"):
-        headwise.from_pretrained(tmp_path)
-    added(FAMILIES, Family("granite", "GraniteAttention", "GraniteDecoderLayer"))
     found = headwise.recover(headwise.from_pretrained(tmp_path, dtype="float64"), rng=0)
     assert headwise.equivalent(found.model, headwise.read_weights(tmp_path), tol=1e-6)
     assert forward(headwise.substitute(host, found)) == pytest.approx(forward(host), abs=1e-5)

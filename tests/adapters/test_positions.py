@@ -118,7 +118,7 @@ def test_the_window_is_the_one_that_the_host_applies(change):
 def test_a_host_with_an_embedding_of_its_own_is_refused():
     model = tiny("llama")
     model.rotary_emb = torch.nn.Sequential(model.rotary_emb)
-    with pytest.raises(ValueError, match="a Sequential in the place of its LlamaRotaryEmbedding"):
+    with pytest.raises(ValueError, match="cannot be run as its model runs it: Sequential"):
         from_torch(model.layers[0])
 
 
@@ -164,19 +164,16 @@ def test_a_rotary_field_that_would_be_ignored_is_refused(field, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "place", "feature"),
     [
-        ("qwen3", "layers.0.self_attn", "Qwen3 normalises each head's query and key"),
-        ("gemma2", "layers.0", "Gemma 2 .*soft-capping"),
-        ("t5", "encoder.block.0.layer.0.SelfAttention", "T5 .*relative position bias"),
+        ("qwen3", "layers.0.self_attn", "normalises each head's query and key"),
+        ("gemma2", "layers.0", "soft-capping"),
+        ("t5", "encoder.block.0.layer.0.SelfAttention", "relative position bias"),
     ],
 )
-def test_families_outside_the_formula_are_refused_by_name(kind, place, feature, tmp_path):
+def test_a_layer_outside_the_formula_is_an_oracle_without_weights(kind, place, feature, tmp_path):
     config = transformers.AutoConfig.for_model(kind, **SIZE, num_key_value_heads=2, head_dim=4)
-    config.save_pretrained(tmp_path)
-    module = transformers.AutoModel.from_config(config).get_submodule(place)
-    for function, target in [
-        (from_pretrained, tmp_path),
-        (from_torch, module),
-        (read_weights, module),
-    ]:
+    (model := transformers.AutoModel.from_config(config)).save_pretrained(tmp_path)
+    for target in from_pretrained(tmp_path), from_torch(module := model.get_submodule(place)):
+        assert target(X).shape == (2, 16)
+    for source in tmp_path, module:
         with pytest.raises(ValueError, match=feature):
-            function(target)
+            read_weights(source)

@@ -216,12 +216,3 @@ def test_a_decoder_that_is_made_bidirectional(tmp_path):
     X, Y = entering_and_leaving(saved("llama", tmp_path, is_causal=False), 0, 1)
     oracle = from_pretrained(tmp_path, range(2), part="block", dtype="float64")
     assert oracle.every_position()(X) == pytest.approx(Y, abs=1e-5)
-
-
-def test_a_block_of_another_family_runs_if_it_needs_only_tokens():
-    layer = tiny("dinov2", image_size=28).encoder.layer[0]
-    x = torch.randn(2, 5, 16)
-    found = from_torch(layer, dim=16).every_position()(x.numpy())
-    assert found == pytest.approx(layer(x).detach().numpy(), abs=1e-5)
-    with pytest.raises(TypeError, match="Pass `call`"):
-        from_torch(tiny("olmo").layers[0])

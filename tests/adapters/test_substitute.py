@@ -93,7 +93,7 @@ def test_a_blocks_half_fits_only_a_host_without_an_offset():
         ("gpt2", "llama", {}, "the host has none"),
         ("bert", "gpt2", {"part": "sublayer"}, "before the attention .* and the host has"),
         ("gpt2", "gpt2", {"readout": np.ones(16)}, "maps 16 to 1"),
-        ("qwen3", "llama", {}, "Qwen3 normalises"),
+        ("qwen3", "llama", {}, "QK-norm"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(host, source, options, message):

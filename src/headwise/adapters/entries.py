@@ -43,20 +43,21 @@ def from_torch(
     """An oracle that runs a copy of a module, in eval mode on the module's device.
 
     Args:
-        module: an `nn.MultiheadAttention`, an `nn.TransformerEncoderLayer`, a supported Hugging
-            Face attention module or block, or any module whose forward maps (batch, n, dim) to
+        module: an `nn.MultiheadAttention`, an `nn.TransformerEncoderLayer`, a Hugging Face
+            model's block or its attention, or any module whose forward maps (batch, n, dim) to
             every position's output or the last one's. It is run on a few tokens, to confirm the
             copy, and is not changed.
         readout: a vector. The answer is then its inner product with the output, a scalar.
         dtype: the type that the copy computes in, such as "float64". None keeps the module's.
         positions: "zero" puts every token of a rotary layer at position 0. None is 0 to n - 1.
         dim: the tokens' dimension, for a module that does not show it.
-        part: of a supported block, "attention", "sublayer" or "block". None is the whole module.
+        part: of such a block, "attention", "sublayer" or "block". None is the whole module.
         call: `call(module, x)` runs the copy, for a forward that needs a mask or other arguments.
     """
     require("torch")
     from headwise.adapters.modules import class_of, require_self_contained
     from headwise.adapters.runners import choose
+    from headwise.adapters.sites import site_of
     from headwise.adapters.torch import TorchOracle, float_type
 
     at_zero = is_zero(positions)
@@ -64,11 +65,12 @@ def from_torch(
     class_of(module)  # refuses anything but a torch module
     if call is not None and not callable(call):
         raise TypeError(f"call must be a function of a module and tokens, not {call!r}")
-    module, known = (module, None) if call else choose(module, part, at_zero)
+    site = None if call else site_of(module, at_zero)
+    module, known = choose(module, part, site) if site else (module, None)
     if (positions or part) and not known:
         raise ValueError(
-            f"`{'part' if part else 'positions'}` goes with the supported Hugging Face families "
-            "only, and not with `call`"
+            f"`{'part' if part else 'positions'}` goes with the blocks of torch and of Hugging "
+            "Face models only, and not with `call`"
         )
     if not (known or call):
         require_self_contained(module)
@@ -84,12 +86,14 @@ def from_pretrained(
     readout: ArrayLike | None = None,
     dtype: object = None,
     positions: str | None = None,
+    tower: str | None = None,
 ) -> TorchOracle:
     """An oracle for one layer of a Hugging Face model, counted from 0.
 
     `part` is "attention", "sublayer" (with its norm and residual) or "block". With "block", `layer`
-    may be a range of consecutive layers. The other keywords are as in `from_torch`. A repository's
-    own code is never run.
+    may be a range of consecutive layers. `tower` is "text", "vision" or "audio", for a model that
+    has several, and None is the text's. The other keywords are as in `from_torch`. Only the layers
+    asked for are loaded, and a repository's own code is never run.
     """
     require("transformers", "torch")
     from headwise.adapters.runners import StackRunner, choose
@@ -104,11 +108,11 @@ def from_pretrained(
         )
     if layers[1:] and part != "block":
         raise ValueError('Several layers run as whole blocks: pass part="block" (--part block).')
-    _host, blocks = saved_blocks(name_or_folder, layers, part, at_zero)
+    blocks, sites = saved_blocks(name_or_folder, layers, part, at_zero, tower)
+    chosen = [choose(block, part, site) for block, site in zip(blocks, sites, strict=True)]
     if not layers[1:]:
-        return from_torch(blocks[0], part=part, readout=readout, dtype=asked, positions=positions)
-    runners = [runner for block in blocks if (runner := choose(block, part, at_zero)[1])]
-    return TorchOracle(blocks, StackRunner(runners), readout, asked)
+        return TorchOracle(*chosen[0], readout, asked)
+    return TorchOracle(blocks, StackRunner([runner for _, runner in chosen]), readout, asked)
 
 
 def read_weights(
@@ -118,6 +122,7 @@ def read_weights(
     *,
     part: str = "attention",
     positions: str | None = None,
+    tower: str | None = None,
 ) -> Attention | Block:
     """The model that `from_torch` or `from_pretrained` answers with, in the layer's order.
 
@@ -131,7 +136,7 @@ def read_weights(
     result refuses longer sequences.
     """
     require("torch")
-    from headwise.adapters.weights import block_of, weights_of
+    from headwise.adapters.weights import block_of, readable_site, weights_of
 
     as_block, part, at_zero = part == "whole", part_name(part), is_zero(positions)
     if as_block and readout is not None:
@@ -141,16 +146,21 @@ def read_weights(
         from headwise.adapters.saved import saved_blocks
 
         layers = range(whole("layer", layer, 0), layer + 1)
-        _host, (module,) = saved_blocks(module_or_name, layers, part, at_zero)
-    elif layer != 0:
-        raise ValueError("`layer` goes with a model's name or folder; a module is one layer")
+        (module,), (site,) = saved_blocks(module_or_name, layers, part, at_zero, tower)
+    elif layer != 0 or tower:
+        raise ValueError("`layer` and `tower` go with a model's name or folder, not with a module")
     else:
-        module = module_or_name
-    return block_of(module, at_zero) if as_block else weights_of(module, part, at_zero, readout)
+        site = readable_site(module := module_or_name, at_zero)
+    return block_of(module, site) if as_block else weights_of(module, part, site, readout)
 
 
 def substitute(
-    model: Host, recovered: Attention | Block | Result, layer: int = 0, *, tol: float | None = None
+    model: Host,
+    recovered: Attention | Block | Result,
+    layer: int = 0,
+    *,
+    tol: float | None = None,
+    tower: str | None = None,
 ) -> Host:
     """A copy of a Hugging Face model, with `recovered` written into one layer's own projections.
 
@@ -162,7 +172,7 @@ def substitute(
     require("transformers", "torch")
     from headwise.adapters.substitution import substituted
 
-    twin: Host = substituted(model, recovered, layer, tol)
+    twin: Host = substituted(model, recovered, layer, tol, tower)
     return twin
 
 

@@ -1,15 +1,25 @@
-"""How to run the attention, the sublayer or the whole of a family's block."""
+"""How to run the attention, the sublayer or the whole of a block."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from headwise.adapters.families import Family
-from headwise.adapters.modules import class_of, family_of, is_bare, is_unchanged, require_plain
-from headwise.adapters.positions import EVERY, LAST, Positions
+from headwise.adapters.modules import (
+    attention_paths,
+    class_of,
+    is_bare,
+    is_block,
+    is_unchanged,
+    require_plain,
+)
+from headwise.adapters.positions import EVERY, LAST
+from headwise.adapters.settings import first
+from headwise.adapters.sites import Site
 from headwise.adapters.trial import agree, gap
 
 OnCopy = Callable[[Callable[[Any, Tensor], Any]], Any]  # calls a function on the copy and tokens
@@ -20,56 +30,73 @@ class AttentionRunner:
 
     part = "attention"
 
-    def __init__(self, module: nn.Module, family: Family, at_zero: bool) -> None:
-        self.family = family
-        require_plain(attention := self.attention(module))
-        self.dim: int = getattr(attention, "embed_dim", 0) or self.heads(module).config.hidden_size
-        self.positions = Positions(attention, family, at_zero) if family.rotary else None
-        self._axis = int(getattr(attention, "batch_first", True))  # of a sequence's tokens
+    def __init__(self, module: nn.Module, site: Site) -> None:
+        self.site, self.sites, (self.layout, self.host, self.positions) = site, [site], site
+        require_plain(heads := self.heads(module))
+        self.dim: int = self.host.dim if self.host else heads.embed_dim
+        self._axis = 1 if self.host else int(heads.batch_first)  # of a sequence's tokens
 
     def __call__(self, module: Any, x: Tensor, at: slice = LAST) -> Tensor:
-        x, keywords = self.positions(x, at) if self.positions else (x, {})
-        heads = self.heads(module)
-        if at == EVERY and getattr(heads, "is_causal", False):
-            causal = getattr(heads.config, "is_causal", None) is not False
-            window = self.positions.window if self.positions else None
-            keywords["attention_mask"] = _host_mask(x, causal, window)
-        if x.dtype == torch.float64 and getattr(heads, "reorder_and_upcast_attn", False):
-            heads.reorder_and_upcast_attn = False  # GPT-2's same scores, but only in float32
-        return self._forward(module, x, at, keywords)
+        self._allow_type(module, x)
+        return self._forward(module, x, at)
 
     def attention(self, module: Any) -> Any:
         return module
 
     def heads(self, module: Any) -> Any:
-        return self.attention(module).get_submodule(self.family.heads)
+        return self.attention(module).get_submodule(self.layout.heads)
 
     def finish_copy(self, copy: Any, run: OnCopy) -> None:
         """Confirm, on the finished copy, whatever this runner assumes about the module."""
 
         def both(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-            return module(x)[0], module.output.LayerNorm(self._attend(module, x, EVERY, {}) + x)
+            whole = self._called(self.layout.attention, module, x)
+            return whole, module.output.LayerNorm(self._attend(module, x, EVERY) + x)
 
-        if self.family.heads and not agree(*run(both)):
+        self._confirm_with_host(self.layout.heads_path, self.heads(copy), run)
+        if self.layout.heads and hasattr(copy.output, "LayerNorm") and not agree(*run(both)):
             raise ValueError(
                 "A hook or a patched `forward`, on this module or on its `output`, changes what "
                 "it computes. Both are left out with the LayerNorm. Move the change to the "
                 "module's `self` or `output.dense`."
             )
 
-    def _attend(self, module: Any, x: Tensor, at: slice, keywords: dict[str, Any]) -> Tensor:
+    def _allow_type(self, module: Any, x: Tensor) -> None:
+        heads = self.heads(module)
+        if x.dtype == torch.float64 and getattr(heads, "reorder_and_upcast_attn", False):
+            heads.reorder_and_upcast_attn = False  # GPT-2's same scores, but only in float32
+
+    def _confirm_with_host(self, path: str, part: nn.Module, run: OnCopy) -> None:
+        """The arguments are kept and shared between sequences, which must change nothing."""
+        if not (host := self.host):
+            return
+
+        def both(module: Any, x: Tensor) -> list[Tensor]:
+            self._allow_type(module, x)
+            calls = host.call(path, x), host.own_call(path, x), host.call(path, x)
+            return [first(part(*args, **kwargs)) for args, kwargs in calls]
+
+        ours, hosts, again = run(both)
+        if not _close(ours, hosts, 4 * gap(ours, again)):
+            raise ValueError(f"This {host.name} gives other outputs alone than inside its model.")
+
+    def _called(self, path: str, module: Any, x: Tensor) -> Tensor:
+        args, kwargs = self.host.call(path, x) if self.host else ((x,), {})
+        output: Tensor = first(module(*args, **kwargs))
+        return output
+
+    def _attend(self, module: Any, x: Tensor, at: slice) -> Tensor:
         """Other positions are left out only where nothing was added that might look at them."""
         heads, y = self.heads(module), x.movedim(1, self._axis)
-        if not self.family.projections:
+        if self.host:
+            y = self._called(self.layout.heads_path, heads, y)
+        else:
             query = y.narrow(self._axis, -1, 1) if at == LAST and is_bare(heads) else y
             y = heads(query, y, y, need_weights=False)[0]
-        else:
-            y = heads(y, **keywords)[0]
-        if self.family.heads:  # the module's own forward would add the residual and the norm
-            last = self.attention(module).get_submodule(self.family.projections[-1])
+        if self.layout.heads:  # the module's own forward would add the residual and the norm
+            last = self.attention(module).get_submodule(self.layout.projections[-1])
             y = last(y[:, at] if is_bare(last) else y)
-        output: Tensor = y.movedim(self._axis, 1)[:, at]
-        return output
+        return y.movedim(self._axis, 1)[:, at]
 
     _forward = _attend
 
@@ -78,24 +105,28 @@ class BlockRunner(AttentionRunner):
     part = "block"
 
     def attention(self, module: Any) -> Any:
-        return module.get_submodule(self.family.attention)
+        return module.get_submodule(self.layout.attention)
 
     def finish_copy(self, copy: Any, run: OnCopy) -> None:
         """Save most of the work: give the steps after the heads only the last position."""
-        if not (self.family.norm_first(copy) and is_unchanged(copy)):
+        self._confirm_with_host("", copy, run)
+        layout = self.layout
+        if not (layout.pre_norm and is_unchanged(copy)):
             return
-        expected, steps = run(self), [copy.get_submodule(self.family.network_norm)]
-        steps += map(self.attention(copy).get_submodule, self.family.projections[-1:])
-        for step in steps:
+        expected, paths = run(self), [f"{layout.attention}.{x}" for x in layout.projections[-1:]]
+        if layout.network_norm and layout.network_norm != layout.norm:  # which may be shared
+            paths.append(layout.network_norm)
+        for step in map(copy.get_submodule, paths):
             step.register_forward_pre_hook(partial(_keep_last, self._axis))
-        if not _close(expected, run(self)):
-            drop_shortcut(copy)
+        with suppress(RuntimeError):  # a block that reshapes by its input's length
+            if _close(expected, run(self)):
+                return
+        drop_shortcut(copy)
 
-    def _forward(self, module: Any, x: Tensor, at: slice, keywords: dict[str, Any]) -> Tensor:
+    def _forward(self, module: Any, x: Tensor, at: slice) -> Tensor:
         if getattr(module, "chunk_size_feed_forward", 0):
             module.chunk_size_feed_forward = 0  # the same outputs, but chunks fit only some lengths
-        output: Tensor = module(x.movedim(1, self._axis), *self.family.arguments, **keywords)
-        return output.movedim(self._axis, 1)[:, at]
+        return self._called("", module, x.movedim(1, self._axis)).movedim(self._axis, 1)[:, at]
 
 
 class SublayerRunner(BlockRunner):
@@ -104,28 +135,29 @@ class SublayerRunner(BlockRunner):
     part = "sublayer"
 
     def finish_copy(self, copy: Any, run: OnCopy) -> None:
-        if not _close(*run(self._without_network)):
+        self._confirm_with_host("", copy, run)
+        if not (self.layout.network_end and _close(*run(self._without_network))):
             raise ValueError(
                 "This block does more than join its attention, its norm and its network. Look for "
                 "a hook or a patched `forward` on the block, which the sublayer would leave out."
             )
 
-    def _forward(self, module: Any, x: Tensor, at: slice, keywords: dict[str, Any]) -> Tensor:
-        norm = module.get_submodule(self.family.norm)
-        if self.family.norm_first(module):
-            return x[:, at] + self._attend(module, norm(x), at, keywords)
-        output: Tensor = norm(x[:, at] + self._attend(module, x, at, keywords))
+    def _forward(self, module: Any, x: Tensor, at: slice) -> Tensor:
+        layout = self.layout
+        norm = module.get_submodule(layout.norm) if layout.norm else nn.Identity()
+        added = self._attend(module, norm(x) if layout.pre_norm else x, at)
+        y = x[:, at] + branch(module, layout.after_attention, added)
+        output: Tensor = y if layout.pre_norm else norm(y)
         return output
 
     def _without_network(self, module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         """The block's output while its network adds nothing, and the same from the sublayer."""
         found = self(module, x)
-        if not self.family.norm_first(module):
-            found = module.get_submodule(self.family.network_norm)(found)
-        end = module.get_submodule(self.family.network_end)
-        with end.register_forward_hook(lambda _, __, y: torch.zeros_like(y)):
-            x, keywords = self.positions(x, LAST) if self.positions else (x, {})
-            return super()._forward(module, x, LAST, keywords), found
+        if not self.layout.pre_norm:
+            found = module.get_submodule(self.layout.network_norm)(found)
+        end = module.get_submodule((self.layout.network_end, *self.layout.after_network)[-1])
+        with end.register_forward_hook(lambda _, __, y: tree_map_only(Tensor, torch.zeros_like, y)):
+            return super()._forward(module, x, LAST), found
 
 
 class StackRunner:
@@ -133,6 +165,7 @@ class StackRunner:
 
     def __init__(self, runners: list[AttentionRunner]) -> None:
         self._runners, self.dim, self.positions = runners, runners[0].dim, runners[0].positions
+        self.sites = [runner.site for runner in runners]
 
     def __call__(self, module: Any, x: Tensor, at: slice = LAST) -> Tensor:
         for runner, block in zip(self._runners, module, strict=True):
@@ -143,24 +176,29 @@ class StackRunner:
         """Each block runs whole, so nothing is assumed of it."""
 
 
-def choose(
-    module: nn.Module, part: str | None, at_zero: bool
-) -> tuple[nn.Module, AttentionRunner | None]:
-    """The module to copy, and how to run it if it is supported. `part=None` is all of it."""
-    block = family_of(module, "block")
-    attention = module.get_submodule(block.attention) if block else module
-    if not (family := family_of(attention, "attention")):
-        return module, None
-    if block and part != "attention":
-        return module, (SublayerRunner if part == "sublayer" else BlockRunner)(
-            module, block, at_zero
-        )
+def choose(module: nn.Module, part: str | None, site: Site) -> tuple[nn.Module, AttentionRunner]:
+    """The module to copy, and how to run it. `part=None` is all of it."""
+    if is_block(module) and part != "attention":
+        if site.host and site.host.config.is_encoder_decoder and attention_paths(module)[1:]:
+            raise ValueError(
+                "This block has cross-attention, and only self-attention is supported."
+            )
+        return module, (SublayerRunner if part == "sublayer" else BlockRunner)(module, site)
     if part not in (None, "attention"):
         raise ValueError(
             f"A {class_of(module).__name__} is the attention alone. For part={part!r}, pass the "
             "block that holds it."
         )
-    return attention, AttentionRunner(attention, family, at_zero)
+    attention = module.get_submodule(site.layout.attention) if is_block(module) else module
+    return attention, AttentionRunner(attention, site)
+
+
+def branch(block: Any, paths: tuple[str, ...], y: Tensor) -> Tensor:
+    """What the block adds to its tokens, from a branch's output and the parts that follow it."""
+    for path in paths:
+        y = block.get_submodule(path)(y)
+    scaled: Tensor = y * getattr(block, "residual_multiplier", 1)
+    return scaled
 
 
 def _keep_last(axis: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -174,14 +212,6 @@ def drop_shortcut(module: nn.Module) -> None:
             del hooks[key]
 
 
-def _host_mask(x: Tensor, causal: bool, window: int | None) -> Tensor:
-    """What the host adds to the scores. The last position needs none, as it sees every token."""
-    places = torch.arange(n := x.shape[1], device=x.device)
-    distances = places[:, None] - places
-    hidden = (causal & (distances < 0)) | (distances.abs() >= (window or n))
-    return x.new_zeros(1, 1, n, n).masked_fill(hidden, -torch.inf)
-
-
-def _close(a: Tensor, b: Tensor) -> bool:
+def _close(a: Tensor, b: Tensor, noise: float = 0) -> bool:
     """Whether two runs agree, whose sums were taken in different orders."""
-    return agree(a, b, 64 * torch.finfo(a.dtype).eps * gap(a, 0 * a))
+    return agree(a, b, 64 * torch.finfo(a.dtype).eps * gap(a, 0 * a) + noise)

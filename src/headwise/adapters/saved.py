@@ -1,5 +1,6 @@
 """Loading a Hugging Face checkpoint, and confirming that its layers come out as they were saved."""
 
+import copy
 import json
 import os
 import re
@@ -11,13 +12,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModel, PretrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_MAPPING,
+    AutoConfig,
+    AutoModel,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from headwise.adapters.config_fields import YOURSELF, require_known_fields
-from headwise.adapters.families import family_named
+from headwise.adapters.hosts import Absent
+from headwise.adapters.sites import Site, site_at
+from headwise.adapters.stacks import Stack, chosen_stack, stacks_of
 from headwise.errors import FormatError
 from headwise.models.files import require_contents
 
@@ -41,9 +51,25 @@ MAX_UNSAVED = 10**8
 
 
 def saved_blocks(
-    name_or_folder: str | os.PathLike[str], layers: range, part: str, at_zero: bool
-) -> tuple[Any, torch.nn.ModuleList]:
-    """The base model, and these blocks with `part` as saved. Or a `ValueError` or an `OSError`."""
+    name_or_folder: str | os.PathLike[str],
+    layers: range,
+    part: str,
+    at_zero: bool,
+    tower: str | None,
+) -> tuple[torch.nn.ModuleList, list[Site]]:
+    """These blocks with `part` as saved, and their sites. Or a `ValueError` or an `OSError`."""
+    stack, sites = saved_stack(name_or_folder, layers, part, at_zero, tower)
+    return stack.blocks[layers.start : layers.stop], sites
+
+
+def saved_stack(
+    name_or_folder: str | os.PathLike[str],
+    layers: range,
+    part: str,
+    at_zero: bool,
+    tower: str | None,
+) -> tuple[Stack, list[Site]]:
+    """Likewise, in their tower, whose other blocks are `Absent`."""
     name = os.fspath(name_or_folder)
     looks_local = isinstance(name_or_folder, os.PathLike) or name.startswith((".", "/", "~"))
     if looks_local or name.count("/") > 1 or Path(name).is_dir():
@@ -51,46 +77,74 @@ def saved_blocks(
         if not any(Path(name, x).is_file() for x in ("config.json", "adapter_config.json")):
             raise FileNotFoundError(f"there is no folder {name} with a config.json in it")
     try:
-        return _load(name, layers, part, at_zero)
+        return _load(name, layers, part, at_zero, tower)
     except (OSError, ValueError):
         raise
     except Exception as error:  # transformers raises many types for a bad value in a file
         raise FormatError(f"{name} cannot be loaded: {type(error).__name__}: {error}") from error
 
 
-def require_layer(name: str, count: int, layer: int) -> None:
-    if layer >= count:
-        raise ValueError(f"{name} has layers 0 to {count - 1}, not {layer}.")
-
-
-def _load(name: str, layers: range, part: str, at_zero: bool) -> tuple[Any, torch.nn.ModuleList]:
-    # Read as plain data first, so that any other family gets our message and not a prompt.
-    family = family_named(name, (fields := _read_fields(name)).get("model_type"))
-    require_known_fields(name, family, fields, layers, at_zero)
+def _load(
+    name: str, layers: range, part: str, at_zero: bool, tower: str | None
+) -> tuple[Stack, list[Site]]:
+    # Read as plain data first, so that a repository's own model gets our message and not a prompt.
+    if (kind := (fields := _read_fields(name)).get("model_type")) not in list(CONFIG_MAPPING):
+        raise ValueError(
+            f"{name} has the model type {kind!r}, which transformers does not ship. {YOURSELF}"
+        )
+    require_known_fields(name, fields, layers, at_zero)
     tensors = _read_headers(name, fields)
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type != family.model_type:
-        raise ValueError(f"{name} loads as the unsupported model type {config.model_type!r}.")
-    require_layer(name, config.num_hidden_layers, layers[-1])
-    _require_room(name, config, tensors)
+    empty = _empty_model(name, config, tensors)
+    chosen = chosen_stack(name, empty, tower, layers[-1])
     with torch.device("cpu") if torch.empty(0).is_meta else nullcontext():
-        model, report = AutoModel.from_pretrained(
+        model, report = _with_only(type(empty), chosen, layers).from_pretrained(
             name,
-            trust_remote_code=False,
-            attn_implementation="sdpa",
+            **_kernels(type(empty), config),
             dtype=_exact_type(name, config, tensors, layers, part),
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
         )
-    needed = {"attention": [family.attention], "sublayer": [family.attention, family.norm]}
-    for place in (f"{family.blocks}.{layer}" for layer in layers):
-        for path in needed.get(part, [""]):
+    model.__class__ = type(empty)
+    stack, sites = chosen._replace(tower=model.get_submodule(chosen.prefix.rstrip("."))), []
+    for layer in layers:
+        if not (site := site_at(stack, layer, at_zero)):
+            kind = type(stack.blocks[layer]).__name__
+            raise ValueError(f"Layer {layer} of {name}, a {kind}, has no attention.")
+        layout, place = site.layout, f"{stack.prefix}{stack.path}.{layer}"
+        joined = [layout.attention, layout.norm or layout.attention, *layout.after_attention]
+        for path in {"attention": joined[:1], "sublayer": joined}.get(part, [""]):
             _require_all_loaded(name, fields, report, f"{place}.{path}".rstrip("."))
-        if family.rotary and not at_zero:
-            ends = f"{place}.{family.attention}.rotary_emb.inv_freq", "model.rotary_emb.inv_freq"
+        if site.positions and site.positions.angles is not None and not at_zero:
+            ends = f"{place}.{layout.attention}.rotary_emb.inv_freq", "model.rotary_emb.inv_freq"
             keys = [key for key in tensors if key.endswith(ends)]
-            _require_saved_angles(name, fields, keys, model.rotary_emb.inv_freq)
-    return model, model.get_submodule(family.blocks)[layers.start : layers.stop]
+            _require_saved_angles(name, fields, keys, torch.tensor(site.positions.angles))
+        sites.append(site)
+    return stack, sites
+
+
+def _with_only(kind: Any, chosen: Stack, layers: range) -> Any:
+    """A model's class without the other blocks, so that transformers never reads their weights."""
+
+    def build(model: Any, *args: Any, **kwargs: Any) -> None:
+        kind.__init__(model, *args, **kwargs)
+        absent = []
+        for stack in list(stacks_of(model)):
+            for layer, block in enumerate(stack.blocks):
+                if stack[1:] != chosen[1:] or layer not in layers:
+                    stack.blocks[layer] = Absent(block)
+                    absent.append(re.escape(f"{stack.prefix}{stack.path}.{layer}."))
+        ignored = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*ignored, *absent}
+
+    return type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__})
+
+
+def _kernels(kind: Any, config: PretrainedConfig) -> dict[str, str]:
+    """Plain torch's, whatever the config names. Its fused attention leaves out soft-capping."""
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    attention = "sdpa" if kind._supports_sdpa and not capped else "eager"
+    return {"attn_implementation": attention, "experts_implementation": "eager"}
 
 
 def _read_fields(name: str) -> dict[str, Any]:
@@ -137,17 +191,22 @@ def _read_headers(name: str, fields: dict[str, Any]) -> dict[str, Tensor]:
     return tensors
 
 
-def _require_room(name: str, config: PretrainedConfig, tensors: dict[str, Tensor]) -> None:
+def _empty_model(name: str, config: PretrainedConfig, tensors: dict[str, Tensor]) -> Any:
+    """On the meta device, if the files can fill it."""
+    if type(config) not in MODEL_MAPPING:
+        raise ValueError(f"transformers has no base model for {name}, a {config.model_type}.")
     with torch.device("meta"):
         empty = AutoModel.from_config(  # type: ignore[no-untyped-call]
-            config, trust_remote_code=False, attn_implementation="sdpa"
+            copy.deepcopy(config), trust_remote_code=False, **_kernels(PreTrainedModel, config)
         )
     declared, held = empty.num_parameters(), sum(x.numel() for x in tensors.values())
     if declared > held + MAX_UNSAVED:
+        width = config.get_text_config().hidden_size
         raise FormatError(
             f"The config.json of {name} does not match its weights: it declares a hidden size of "
-            f"{config.hidden_size:,} and {declared:,} parameters, and they hold {held:,}."
+            f"{width:,} and {declared:,} parameters, and they hold {held:,}."
         )
+    return empty
 
 
 def _exact_type(

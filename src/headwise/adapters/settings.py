@@ -26,6 +26,11 @@ SLOW = 100_000  # entries of a matrix, past which many CPUs take long over it in
 _LOCK = threading.RLock()
 
 
+def first(output: Any) -> Any:
+    """A module's output, or the first of its outputs."""
+    return output[0] if isinstance(output, tuple | list) else output
+
+
 @contextmanager
 def plain_settings(
     device: torch.device, default: torch.dtype | None = None, compiled: bool = False

@@ -67,7 +67,10 @@ def blank_of(oracle: TorchOracle, device: torch.device, X: Array) -> Blank | Non
 
     x = torch.tensor(X, device=device)
     try:
-        with _Reads([x, *fixed, *(tensor for _, tensor in weights)]) as reads:
+        # Masks and rotary tables are the architecture's, unless they hold learned weights.
+        sites = oracle.runner.sites if oracle.runner else []
+        given = [tensor for site in sites for tensor in site.given(x.to(dtype))]
+        with _Reads([x, *given, *fixed, *(tensor for _, tensor in weights)]) as reads:
             output = forward(x)
         output.sin().sum().backward()  # type: ignore[no-untyped-call]
     except Exception:  # as from a quantised part, or a step that goes through NumPy

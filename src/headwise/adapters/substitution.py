@@ -8,20 +8,19 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from headwise.adapters.copies import Copy
-from headwise.adapters.families import Family, family_named
-from headwise.adapters.modules import family_of
 from headwise.adapters.projections import (
     Projections,
     read_network,
     read_norm,
     read_projections,
-    write_linears,
+    write_network,
     write_norm,
     write_projections,
 )
-from headwise.adapters.runners import AttentionRunner, choose
-from headwise.adapters.saved import require_layer
-from headwise.adapters.weights import block_of, confirmed_layer, layer_of
+from headwise.adapters.runners import AttentionRunner
+from headwise.adapters.sites import Site, site_at
+from headwise.adapters.stacks import chosen_stack
+from headwise.adapters.weights import block_of, confirmed_layer, layer_of, reading_runner
 from headwise.arguments import tolerance, whole
 from headwise.arrays import Array, norm, relative
 from headwise.models.attention import unwrap
@@ -39,7 +38,9 @@ CHANGES = 1e-2, 0.3  # allowed by default: past a real layer's error in float32,
 QUIET = 1e-4  # the mean square of the smallest tokens on which a norm's eps is judged
 
 
-def substituted(model: Any, recovered: object, layer: int, tol: float | None) -> Any:
+def substituted(
+    model: Any, recovered: object, layer: int, tol: float | None, tower: str | None
+) -> Any:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"expected a Hugging Face model, not {type(model).__name__}")
     given, name = getattr(recovered, "model", recovered), type(model).__name__
@@ -47,43 +48,54 @@ def substituted(model: Any, recovered: object, layer: int, tol: float | None) ->
     known = np.max(getattr(recovered, "uncertainty", 0), initial=0)
     tol = float(np.clip(known, *CHANGES)) if tol is None else tolerance(tol)
     longest = int(min(getattr(recovered, "checked_length", 0) or LONGEST + 1, found.max_length)) - 1
-    family = family_named(name, model.config.model_type)
     twin: Any = Copy(model).module
-    blocks = dict(twin.base_model.named_modules()).get(family.blocks, [])
-    require_layer(name, len(blocks), index := whole("layer", layer, 0))
-    if not family_of(block := blocks[index], "block") or list(blocks).count(block) > 1:
+    stack = chosen_stack(name, twin, tower, index := whole("layer", layer, 0))
+    site, block = site_at(stack, index, at_zero=False), stack.blocks[index]
+    if not site or list(stack.blocks).count(block) > 1:
         raise ValueError(f"Layer {index} of this {name} is of another class, or is used twice.")
-    module, runner = choose(block, "sublayer" if found.norm else "attention", at_zero=False)
-    assert runner
+    module, runner = reading_runner(block, "sublayer" if found.norm else "attention", site)
+    moved = _misplaced_offset(given, block, site) if isinstance(given, Block) else 0
+    found = replace(found, offset=found.offset + moved)
     wanted, layout = _write(found, module, runner, longest)
     written = confirmed_layer(module, runner)
     # A block is known as a function, and its heads may ignore the distances at which they change.
     seen = _output_change(wanted, written, longest + 1) if isinstance(given, Block) else np.inf
     _require_same(wanted, written, longest, tol, layout, seen)
     if isinstance(given, Block):
-        _write_network(given, module, runner.family, tol)
+        _write_network(given, moved, module, site, tol)
     return twin
 
 
-def _write_network(found: Block, block: Any, family: Family, tol: float) -> None:
+def _misplaced_offset(found: Block, block: Any, site: Site) -> Array | float:
+    """The part of the network's offset that must be the attention's, in a host with no bias there.
+
+    Answers do not show to which of them it belongs.
+    """
+    network, parallel = found._wired_network()
+    if read_network(site.layout, block, found.dim)[1][-1]:
+        return 0.0
+    return network.offset - (0 if parallel else network.norm.centred(network.offset))
+
+
+def _write_network(found: Block, moved: Array | float, block: Any, site: Site, tol: float) -> None:
     """Units that the host has to spare become zero."""
     network, parallel = found._wired_network()
-    norm_module = block.get_submodule(family.network_norm)
-    (*own, _), biased = read_network(family, block, found.dim)
+    layout = site.layout
+    (*own, _), biased = read_network(layout, block, found.dim)
     if (spare := len(own[0]) - network.units) < 0 or len(own) != len(network._weights()):
         raise ValueError(
             f"The recovered network has {network.units:,} units, {_gates(network._weights())}, and "
             f"the host's has {len(own[0]):,}, {_gates(own)}."
         )
-    write_norm(norm_module, gained := _without_zeros(read_norm(norm_module, True, found.dim)))
+    gained = _without_zeros(read_norm(layout, block, layout.network_norm, found.dim))
+    write_norm(layout, block, layout.network_norm, gained)
 
     def written(network: FeedForward) -> Block:
         weights = np.pad(network._weights(), [(0, 0), (0, spare), (0, 0)])
-        outputs = np.column_stack([np.pad(network.outputs.T, [(0, 0), (0, spare)]), network.offset])
-        write_linears(
-            block, family.network, [*map(_behind, [gained] * 2, weights, biased), outputs]
-        )
-        return block_of(block, at_zero=False)
+        outputs = np.pad(network.outputs.T, [(0, 0), (0, spare)])
+        outputs = np.column_stack([outputs, network.offset - moved])
+        write_network(layout, block, [*map(_behind, [gained] * 2, weights, biased), outputs])
+        return block_of(block, site)
 
     host = written(network)  # the host's old weights may not show its activation
     if differences := network_differences((network, parallel), host._wired_network()):
@@ -94,9 +106,10 @@ def _write_network(found: Block, block: Any, family: Family, tol: float) -> None
         host = written(with_activation(network, host.network.activation))
     sphere = Sphere(found.dim, gained.kind == "layer", np.random.default_rng(0))
     Z = sphere.aimed(network._weights()[0], network.units)
-    wanted, eps = after_norm(network, Z), gained.eps
+    wanted, got = (after_norm(x._wired_network()[0], Z) for x in (found, host))
+    eps = gained.eps
     changes = {
-        "its network's outputs": relative(norm(after_norm(host.network, Z) - wanted), norm(wanted)),
+        "its network's outputs": relative(norm(got - wanted), norm(wanted)),
         "its second norm's eps": abs(network.norm.eps - eps) / (eps + QUIET),
     }
     _require_small(changes, tol)
@@ -128,14 +141,13 @@ def _write(found: Layer, module: Any, runner: AttentionRunner, longest: int) -> 
         columns = out[:, :-1].reshape(len(out), -1, shape.group, old.width).sum(axis=2)
         V[:, -1] = np.linalg.lstsq(columns.reshape(len(out), -1), out[:, -1])[0]
     if new := found.norm:
-        host_norm = module.get_submodule(runner.family.norm)
         if new.where == "before":
-            new = _without_zeros(read_norm(host_norm, True, found.dim))
+            new = _without_zeros(read_norm(runner.layout, module, runner.layout.norm, found.dim))
             Q, K, V = map(_behind, [new] * 3, (Q, K, V), old.biased)
             if np.trace(found.skip) < found.dim / 2:  # it was recovered without the residual
                 wanted = replace(wanted, skip=found.skip + np.eye(found.dim))
-        write_norm(host_norm, new)
-    write_projections(runner.family, runner.attention(module), replace(old, arrays=[Q, K, V, out]))
+        write_norm(runner.layout, module, runner.layout.norm, new)
+    write_projections(runner, module, replace(old, arrays=[Q, K, V, out]))
     layout = f"The host's heads have a width of {old.width}"
     layout += f", and {shape.group} of them share their keys and values" * (shape.group > 1)
     layout += ". It turns them by its own rotary angles" * (angles is not None)
@@ -173,6 +185,8 @@ def _require_kind(found: Layer, own: Layer, projections: Projections) -> None:
         )
     if (a := found.norm) and (b := own.norm) and (a.kind, a.where) != (b.kind, b.where):
         raise ValueError(f"The recovered model has the norm {a}, and the host has {b}.")
+    if found.norm and not own.norm:
+        raise ValueError(f"The recovered model has the norm {found.norm}, and the host has none.")
     if found.max_length not in (np.inf, own.max_length):
         raise ValueError(
             f"The recovered layer has a sliding window, or changes its angles, past "

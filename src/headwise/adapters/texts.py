@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from headwise.adapters.saved import saved_blocks
+from headwise.adapters.hosts import reaching
+from headwise.adapters.saved import saved_stack
 from headwise.arguments import MAX_CHARACTERS, whole
 from headwise.arrays import Array
 
@@ -21,23 +22,23 @@ BATCH_TOKENS = 4096
 def entering(name: str | os.PathLike[str], texts: Iterable[str], layer: int | range) -> Array:
     texts = _checked(texts)
     layer = whole("layer", layer.start if isinstance(layer, range) else layer, 0)
-    model, blocks = saved_blocks(name, range(layer + 1), "block", at_zero=False)
-    if model.main_input_name != "input_ids":
+    stack = saved_stack(name, range(layer + 1), "block", at_zero=False, tower=None)[0]
+    if stack.takes != "input_ids":
         raise ValueError(f"{name} takes no text. Pass sequences of your own as `inputs`.")
     folder = os.path.expanduser(name)  # noqa: PTH111 (a name on the hub is no path)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):  # as when no file is found
         raise ValueError(f"{name} has no tokenizer. Save one beside the model.")
-    longest = min(LONGEST, model.config.max_position_embeddings, tokenizer.model_max_length)
+    places = getattr(stack.tower.config, "max_position_embeddings", LONGEST)
+    longest = min(LONGEST, places, tokenizer.model_max_length)
     ids = torch.tensor(_rows(tokenizer(texts, verbose=False)["input_ids"], longest))
 
-    seen = []
+    model, block = stack.tower, stack.blocks[layer]
     model.to(torch.promote_types(model.dtype, torch.float32))  # half precision is slow on a CPU
-    blocks[-1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     with torch.inference_mode():
-        for batch in torch.split(ids, BATCH_TOKENS // ids.shape[1]):
-            model(input_ids=batch)
-        return torch.cat(seen).double().numpy()
+        batches = torch.split(ids, BATCH_TOKENS // ids.shape[1])
+        calls = (reaching(block, model, {"input_ids": batch}) for batch in batches)
+        return torch.cat([call.tokens for call in calls]).double().numpy()
 
 
 def _checked(texts: object) -> list[str]:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from headwise.adapters.copies import Copy
 from headwise.adapters.positions import EVERY
 from headwise.adapters.runners import AttentionRunner, StackRunner, drop_shortcut
-from headwise.adapters.settings import InType, plain_settings
+from headwise.adapters.settings import InType, first, plain_settings
 from headwise.adapters.trial import require_independent, require_same, restored
 from headwise.arguments import readout_vector, real_array
 from headwise.arrays import Array, dots
@@ -49,7 +49,7 @@ class TorchOracle:
         self.runner, self._call, self._own, self.device = runner, call, like.dtype, like.device
         positions = runner.positions if runner else None
         self.at_position_zero = bool(positions and positions.at_zero)
-        if positions and like.dtype == torch.float64:
+        if positions and positions.rotary and like.dtype == torch.float64:
             dtype = dtype or like.dtype  # these families cast to float32 for angles and in norms
         self._asked: torch.dtype | None = None
         self._default = None if runner else torch.get_default_dtype()
@@ -125,8 +125,8 @@ class TorchOracle:
                 if not self.runner:
                     continue  # `recover` reports this, with the shape of its own query
                 raise ValueError(
-                    f"Called as its family is, the module raises {error!r}. Look for a hook, or "
-                    "a patched `forward` with other arguments."
+                    f"Called as its model calls it, the module raises {error!r}. Look for a hook, "
+                    "or a patched `forward` with other arguments."
                 ) from error
             require_same(partial(self._try, original, X), partial(self._try, self._module, X))
             if output.shape == X[:, -1].shape and _has_norm(original, width):
@@ -173,8 +173,7 @@ class TorchOracle:
         return self._call(module, x) if self._call else module(x)
 
     def _plain(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
-        y = self._called(module, x)
-        output = y[0] if isinstance(y, tuple | list) else y
+        output = first(self._called(module, x))
         if not isinstance(output, torch.Tensor):
             raise OracleError(f"The module must return a tensor, not {type(output).__name__}.")
         return output

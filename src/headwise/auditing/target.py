@@ -122,7 +122,7 @@ class Target:
     @property
     def whole_truth(self) -> Attention | None:
         """The one layer that an exact method would find, if nothing else surrounds it."""
-        alone = not is_torch_oracle(self.oracle) or hasattr(self.oracle.runner, "family")
+        alone = not is_torch_oracle(self.oracle) or hasattr(self.oracle.runner, "site")
         return self.truth[0] if alone and self.truth else None
 
     def _layer(self, dtype: str | None, last: bool) -> Oracle:

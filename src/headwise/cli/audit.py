@@ -22,6 +22,7 @@ from headwise.cli.targets import (
     Positions,
     Scalar,
     Target,
+    Tower,
     file_of,
     kind_of,
     open_target,
@@ -46,6 +47,7 @@ def audit(
     scalar: Scalar = False,
     dtype: Dtype = None,
     positions: Positions = None,
+    tower: Tower = None,
     block: Annotated[bool, Option("--block", help="The target is one pre-norm block.")] = False,
     sees: Annotated[str | None, Option(help="Which outputs are read: all or last.")] = None,
     decimals: Annotated[str | None, Option(help="Roundings to try, such as 5,3,1.")] = None,
@@ -74,11 +76,12 @@ def audit(
         texts, several = _texts(text) if text else None, isinstance(layers, range)
         if (block or several) and part is None and pretrained:
             part = "block"
-        oracle = open_target(target, dim, Choice(layers, part, dtype, positions))
+        oracle = open_target(target, dim, Choice(layers, part, dtype, positions, tower))
         X = _sequences(inputs) if inputs else None
         X = activations(target, texts, layers or 0) if texts else X
         notes = [f"layer{'s' * several} {layer or 0}"] * pretrained
         notes += [f"the {part}{'s' * several}"] * bool(part)
+        notes += [f"the {tower} tower"] * bool(tower)
         notes += [f"in {dtype}"] * bool(dtype) + ["at position zero"] * bool(positions)
         notes += ["read along one random direction"] * scalar
         if scalar:

@@ -18,6 +18,7 @@ from headwise.cli.targets import (
     MaxNorm,
     Part,
     Positions,
+    Tower,
     open_pair,
 )
 from headwise.errors import RecoveryError
@@ -45,6 +46,7 @@ def compare(
     dim: Dim = None,
     dtype: Dtype = None,
     positions: Positions = None,
+    tower: Tower = None,
     max_norm: MaxNorm = None,
     max_length: MaxLength = None,
     batch_size: BatchSize = None,
@@ -54,7 +56,7 @@ def compare(
     """Match two models' heads, or check one against an oracle. The status is 1 if they differ."""
     with reporting(as_json) as report:
         tol = None if tol is None else tolerance(tol)
-        first, second = open_pair(a, b, dim, Choice(layer, part, dtype, positions))
+        first, second = open_pair(a, b, dim, Choice(layer, part, dtype, positions, tower))
         options = {"max_norm": max_norm, "max_length": max_length, "batch_size": batch_size}
         if isinstance(first, Stored) and isinstance(second, Stored):
             report_agreement(report, agreement(first, second, tol))

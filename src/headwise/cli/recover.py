@@ -20,6 +20,7 @@ from headwise.cli.targets import (
     Positions,
     Scalar,
     Target,
+    Tower,
     file_of,
     kind_of,
     open_target,
@@ -39,6 +40,7 @@ def recover(
     scalar: Scalar = False,
     dtype: Dtype = None,
     positions: Positions = None,
+    tower: Tower = None,
     heads: Annotated[int | None, Option(help="The number of heads, if known.")] = None,
     max_heads: Annotated[int | None, Option(help="A bound on the number of heads.")] = None,
     rank: Annotated[int | None, Option(help="A bound on each head's rank.")] = None,
@@ -94,7 +96,7 @@ def recover(
             part = "whole" if whole_block else "block"
         if output is not None:
             require_writable(output, file_of(target), *filter(None, [checkpoint]))
-        oracle = open_target(target, dim, choice := Choice(layer, part, dtype, positions))
+        oracle = open_target(target, dim, choice := Choice(layer, part, dtype, positions, tower))
         network = transformer or isinstance(oracle, Transformer)
         chosen = {"whole": whole_block, "block": block, "labels": labels, "transformer": network}
         task = next((name for name, asked in chosen.items() if asked), "attention")

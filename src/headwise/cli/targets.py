@@ -40,6 +40,7 @@ Dtype = Annotated[str | None, Option(help="The type the layer computes in.")]
 Positions = Annotated[
     str | None, Option(help="'zero' puts every token of a rotary layer at position 0.")
 ]
+Tower = Annotated[str | None, Option(help="Of a model with several: text, vision or audio.")]
 MaxNorm = Annotated[float | None, Option(help="A limit on each token's norm.")]
 MaxLength = Annotated[int | None, Option(help="The longest sequence to send.")]
 BatchSize = Annotated[int | None, Option(help="The most sequences in one call.")]
@@ -53,18 +54,25 @@ class Choice:
     part: str | None
     dtype: str | None
     positions: str | None
+    tower: str | None
 
     def __post_init__(self) -> None:
         is_zero(self.positions)
         if self.part is not None:
             part_name(self.part)
 
+    @property
+    def flag_for_a_model(self) -> str | None:
+        """One that was given, and that a single layer has no use for."""
+        return "--layer" if self.layer is not None else self.tower and "--tower"
+
     def notes(self, target: str) -> dict[str, object]:
         """What a saved model keeps, so that `compare` can find the same layer again."""
         if kind_of(target) != "pretrained":
             return {"layer": None, "part": self.part, "positions": self.positions}
         part = self.part or "attention"
-        return {"layer": self.layer or 0, "part": part, "positions": self.positions}
+        tower = {"tower": self.tower} if self.tower else {}
+        return {"layer": self.layer or 0, "part": part, "positions": self.positions, **tower}
 
     def matching(self, stored: Stored) -> "Choice":
         """With whatever was left unset as in a model's notes, or else as the model shows."""
@@ -79,6 +87,7 @@ class Choice:
             layer=notes.get("layer") if self.layer is None else self.layer,
             part=self.part or notes.get("part") or shown,
             positions=self.positions or zero,
+            tower=self.tower or notes.get("tower"),
         )
 
 
@@ -98,10 +107,15 @@ def open_target(target: str, dim: int | None, choice: Choice) -> Oracle:
     if kind_of(target) == "pretrained":
         layer, part = 0 if choice.layer is None else choice.layer, choice.part or "attention"
         return from_pretrained(
-            target, layer, part=part, dtype=choice.dtype, positions=choice.positions
+            target,
+            layer,
+            part=part,
+            dtype=choice.dtype,
+            positions=choice.positions,
+            tower=choice.tower,
         )
-    if choice.layer is not None:
-        raise ValueError(f"--layer goes with a pretrained model, and {target} is a single layer")
+    if flag := choice.flag_for_a_model:
+        raise ValueError(f"{flag} goes with a pretrained model, and {target} is a single layer")
     found = _single(target, dim)
     if not is_module(found):
         _refuse_torch_options(choice)
@@ -118,16 +132,17 @@ def open_pair(
         x: found._stored() if isinstance(found, Model) else found for x, found in single.items()
     }
     if a in single and b in single:
-        if choice.layer is not None:
-            raise ValueError("--layer goes with a pretrained model, and neither of these is one")
+        if flag := choice.flag_for_a_model:
+            raise ValueError(f"{flag} goes with a pretrained model, and neither of these is one")
         if not any(map(is_module, single.values())):
             _refuse_torch_options(choice)
     stored = next((x for x in single.values() if isinstance(x, Stored)), None)
     read = choice.matching(stored) if stored else choice
 
     def weights(source: Any, layer: Any, part: str) -> Stored:
+        tower = None if is_module(source) else read.tower
         return read_weights(
-            source, layer, part=read.part or part, positions=read.positions
+            source, layer, part=read.part or part, positions=read.positions, tower=tower
         )._stored()
 
     def opened(target: str) -> Stored | Oracle:
@@ -170,9 +185,9 @@ def _oracle(found: Any, dim: int | None, choice: Choice) -> Oracle:
 
 def _whole(module: Any) -> str:
     """The part that is all of a module."""
-    from headwise.adapters.modules import family_of
+    from headwise.adapters.modules import is_block
 
-    return "block" if family_of(module, "block") else "attention"
+    return "block" if is_block(module) else "attention"
 
 
 def _refuse_torch_options(choice: Choice) -> None:
