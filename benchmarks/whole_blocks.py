@@ -43,7 +43,7 @@ TARGETS = {
 }
 PRETRAINED = {
     "pythia": ("EleutherAI/pythia-14m", range(6)),
-    "whisper": ("openai/whisper-tiny", [1]),
+    "whisper": ("openai/whisper-tiny", [0]),
     "dinov2": ("facebook/dinov2-small", [5]),
     "gpt2": ("openai-community/gpt2", [2, 5, 9]),
     "smol": ("HuggingFaceTB/SmolLM2-135M", [10, 20]),

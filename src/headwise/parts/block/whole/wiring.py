@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.optimize import brentq
 
-from headwise.arrays import Array, lengths, norm, rms
+from headwise.arrays import Array, lengths, norm, rms, svd
 from headwise.errors import RecoveryError, Setback
 from headwise.least_squares.driver import Step, descended
 from headwise.models.feed_forward import FeedForward
@@ -20,6 +20,8 @@ from headwise.reasons import Cause
 LARGER = 4  # the second size of token, at which the network must give the same
 SLOPES = 768  # queries for its slopes. Each point takes d, and there are three at least.
 STEPS, STALL, DAMPING = 30, 0.95, 0.1
+BLIND = 20  # times less than usual: the network all but ignores such a direction
+TURNS = 2  # between those directions and the others
 SAME = 3e-3  # the share of what the block adds by which the two sizes may differ, beside noise
 ARCS, CUTS, ZOOMS = 4, 8, 7  # of the search for a jump
 SHOWN = 100  # times the root of eps: on a larger h, eps shows too little to be fitted
@@ -32,7 +34,8 @@ class _FewUnknowns:
 
     x: Array
     residuals: Callable[[Array], Array]
-    slopes: Callable[[Array], Array]  # of the residual, with a row for each unknown
+    slopes: Array | Callable[[Array], Array]  # of the residual, with a row for each unknown
+    floor: float = 0  # the least curvature by which an unknown is damped
 
     @cached_property
     def residual(self) -> Array:
@@ -43,10 +46,11 @@ class _FewUnknowns:
         return norm(self.residual)
 
     def linearised(self, damping: float) -> Step["_FewUnknowns"]:
-        gram, gradient = (J := self.slopes(self.x)) @ J.T, J @ self.residual
+        J = self.slopes(self.x) if callable(self.slopes) else self.slopes
+        gram, gradient = J @ J.T, J @ self.residual
 
         def take(damping: float) -> _FewUnknowns:
-            ridge = np.diag(damping * gram.diagonal() + 1e-300)
+            ridge = np.diag(damping * gram.diagonal().clip(min=self.floor) + 1e-300)
             return replace(self, x=self.x - np.linalg.solve(gram + ridge, gradient))
 
         return Step(take, least=1e-6)
@@ -64,7 +68,7 @@ def find_reach(access: Access, layer: Layer, rng: np.random.Generator) -> tuple[
     x = centred.random(ROWS)
     added = rms(access.ask(x[:, None]) - x)
     Z = centred.random(max(3, SLOPES // d))
-    serial, misfit = _with_offset(access, Reach.of(layer, False, added), Z)
+    serial, misfit = _with_offset(access, Reach.of(layer, False, added), centred, Z)
     parallel = replace(serial, offset=np.zeros(d), parallel=True)
     gap = norm(
         parallel.answers(access, Z) - parallel.resized(LARGER * serial.size).answers(access, Z)
@@ -84,10 +88,10 @@ def find_reach(access: Access, layer: Layer, rng: np.random.Generator) -> tuple[
     return reach, Sphere(d, rms(shifted - here) < rms(turned - here) / 3, rng)
 
 
-def _with_offset(access: Access, reach: Reach, Z: Array) -> tuple[Reach, float]:
+def _with_offset(access: Access, reach: Reach, sphere: Sphere, Z: Array) -> tuple[Reach, float]:
     """With the right offset, the tokens' size makes no difference to the network."""
 
-    def added(at: Reach, offsets: Array) -> Array:
+    def added(at: Reach, offsets: Array, Z: Array = Z) -> Array:
         x = at.tokens(Z, offsets[:, None]).reshape(-1, Z.shape[1])
         return np.asarray(access.ask(x[:, None]) - at.half(x)).reshape(len(offsets), -1)
 
@@ -97,9 +101,33 @@ def _with_offset(access: Access, reach: Reach, Z: Array) -> tuple[Reach, float]:
         partial(added, farther), np.full(Z.shape[1], farther.size / 4), reach.offset
     )
     slopes *= LARGER * (LARGER - 1)
-    start = _FewUnknowns(reach.offset, lambda c: added(reach, c) - added(far, c), lambda _: slopes)
+    floor = float(np.median(lengths(slopes)) ** 2)
+    start = _FewUnknowns(reach.offset, lambda c: added(reach, c) - added(far, c), slopes, floor)
     found = descended(start, STEPS, STALL, DAMPING)
+    if not len(blind := _blind(slopes)):
+        return replace(reach, offset=found.x), found.misfit
+
+    # Directions that the network ignores still count in its norm, most for points along them.
+    points = sphere.random(3 * len(blind) // 2 + 2)
+    points = sphere.nearest(points + sphere.nearest(points @ blind.T @ blind))
+
+    def gaps(offset: Array, moves: Array) -> Array:
+        offsets = offset + moves @ blind
+        return added(reach, offsets, points) - added(far, offsets, points)
+
+    steps = np.full(len(blind), reach.size / 20)
+    for _ in range(TURNS):
+        moved = partial(gaps, found.x)
+        along = _FewUnknowns(0 * steps, moved, _differences(moved, steps, 0 * steps))
+        offset = found.x + descended(along, STEPS, 0.5, DAMPING / 1000).x @ blind
+        found = descended(replace(start, x=offset), STEPS, STALL, DAMPING)
     return replace(reach, offset=found.x), found.misfit
+
+
+def _blind(slopes: Array) -> Array:
+    """Directions of the offset, at right angles to its mean, that barely change the answers."""
+    directions, sizes, _ = svd(np.column_stack([slopes, np.full(len(slopes), norm(slopes))]))
+    return np.asarray(directions.T[sizes < np.median(sizes) / BLIND][-ROWS:])
 
 
 def noise_of(access: Access, reach: Reach, sphere: Sphere) -> float:
