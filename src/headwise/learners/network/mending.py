@@ -15,9 +15,10 @@ from headwise.learners.network.units import Hidden, Inputs
 from headwise.least_squares.driver import descended
 from headwise.least_squares.solving import unit
 
-ROUNDS = 16
+ROUNDS, IDLE = 16, 3  # in all; and in a row that may leave the residual as loud
 MANY, FEW = 3, 7  # steps in a round, for more units than d/8 and for fewer
 MOVING = 0.03  # the relative change of a unit that is worth another round
+SHARP = 3  # times the median size of a unit
 RARE = 2.5  # random points seldom reach a unit that bends so far out
 SEEN = 1.25  # points aimed at such a unit, for each of its weights
 SERVED = 0.98  # the cosine within which points aimed at one unit serve another
@@ -30,8 +31,8 @@ def mended(
     f: Hidden, inputs: Inputs, outputs: Tensor, unsure: Tensor, data: Values
 ) -> tuple[Inputs, Values]:
     """With any units that the unsure ones lack, and with the answers that were asked for."""
-    d, unmet = f.sphere.dim, math.inf
-    sure, some, outputs = inputs[~unsure], inputs[unsure], outputs[~unsure]
+    d, unmet, idle = f.sphere.dim, math.inf, 0
+    sure, some, outputs = inputs[~unsure], _blunted(inputs)[unsure], outputs[~unsure]
     aimed_at, plain = outputs.new_zeros(1, d), torch.eye(d).to(outputs)
     rest = replace(data, answers=data.answers - sure(data.Z) @ outputs, white=plain)
     first, moving = some.count, unsure[unsure]
@@ -54,7 +55,9 @@ def mended(
         # is not repeated unless it has helped.
         missing = int((loud & (now > LASTING * was)).sum())
         missing *= bool(moving.sum() <= 2 * missing < 2 * unmet)
-        if not (missing or (moving if loud.any() else moving[:first]).any()):
+        idle = 0 if missing or now[-1] < LASTING * was[-1] else idle + 1
+        hopeful = loud.any() and idle < IDLE  # of the units that were added
+        if not (missing or (moving if hopeful else moving[:first]).any()):
             break
         moving[[int(j) for axis in axes.T[loud] for j in alike(guess, axis)]] = True
         if missing:
@@ -64,6 +67,13 @@ def mended(
     while guess.inputs.count > first and losses(guess).min() < _principal(guess)[0].max() ** 2:
         guess = pruned(guess, guess.inputs.count - 1)
     return sure.joined(guess.inputs), data
+
+
+def _blunted(inputs: Inputs) -> Inputs:
+    """A unit that starts too sharp only gets sharper, but one that is too blunt finds its size."""
+    weights, sizes = inputs.weights.clone(), inputs.weights[0, :-1].norm(dim=0)
+    weights[0] /= (sizes / (SHARP * sizes.median())).clamp(min=1)
+    return replace(inputs, weights=weights)
 
 
 def _moved(guess: NetworkGuess, moving: Tensor) -> NetworkGuess:
