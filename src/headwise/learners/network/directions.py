@@ -36,13 +36,12 @@ def find_directions(f: Hidden, slopes: Slopes) -> Directions:
     span = rest = slopes.span.float()
     p, found, starts = len(slopes.E), None, STARTS * len(span) + 10 * FEWEST
     idle, quick = 0, rough(span)
-    still = max(STILL, torch.finfo(quick.dtype).eps)
     while starts > 0 and idle < IDLE:
         before, idle = len(rest), idle + 1
         starts -= (count := max(FEWEST, min(len(rest), len(span) // 3)))
         a, o = unit(f.normal(count, p)).float(), unit(f.normal(count, f.sphere.dim)).float()
         a, o, _ = _climbed(a, o, rest.to(quick), FIRST, shift=0)
-        if not len(o := _settled(*_settled(a, o, quick, still), span, still)[1]):
+        if not len(o := _settled(*_settled(a, o, quick), span)[1]):
             continue
         inside = torch.einsum("kpd,nd->npk", span.view(len(span), p, -1), o)
         shares, axes = torch.linalg.eigh(inside @ inside.mT)
@@ -75,8 +74,9 @@ def _climbed(
     return a, o, inside.float().square().sum(1)
 
 
-def _settled(a: Tensor, o: Tensor, span: Tensor, still: float) -> tuple[Tensor, Tensor]:
+def _settled(a: Tensor, o: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
     """The starts that climb into the span."""
+    still = max(STILL, torch.finfo(span.dtype).eps)
     moving, shares = torch.arange(len(a), device=a.device), a.new_zeros(len(a))
     for _ in range(LEGS):
         if not len(moving):
