@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from headwise.learners.network.conditioning import conditioner
 from headwise.learners.network.units import Inputs
 from headwise.least_squares.driver import Step
 from headwise.least_squares.solving import Map, conjugate_gradients, rough, unit, with_one
@@ -35,6 +36,15 @@ class Values:
     @cached_property
     def X(self) -> Tensor:
         return with_one(self.Z)
+
+    @cached_property
+    def even(self) -> Tensor:
+        """X @ even has points of mean zero and unit spread. Aimed points are far from that."""
+        energies, axes = torch.linalg.eigh(self.Z.T.cov())
+        even = torch.eye(len(axes) + 1).to(axes)
+        even[:-1, :-1] = axes / energies.where(energies > 1e-9, 1).sqrt()
+        even[-1, :-1] = -self.Z.mean(0) @ even[:-1, :-1]
+        return even
 
     @cached_property
     def unwhite(self) -> Tensor:
@@ -75,8 +85,9 @@ class NetworkGuess:
         self.misfit = float(self.residual.square().mean().sqrt())
 
     def linearised(self, damping: float) -> Step["NetworkGuess"]:
-        X, outputs, weights = self.data.X.float(), self.outputs.float(), self.inputs.weights
-        D = self.inputs.slopes(t := X @ weights.float())
+        outputs, weights = self.outputs.float(), self.inputs.weights
+        D = self.inputs.slopes(t := self.data.X.float() @ weights.float())
+        X = (self.data.X @ self.data.even).float()
         span = torch.linalg.solve_triangular(self.root.T, self.features, upper=True, left=False)
         span = torch.cat([span.float(), self.data.free.float()], dim=1)
 
@@ -95,14 +106,14 @@ class NetworkGuess:
 
         scales = D.var(1, keepdim=True) * outputs.square().sum(1) * len(X)
         scales = scales + 0.01 * scales.median()
-        conditioner = _conditioner(self, t, D, damping * scales)
+        inverse = _conditioner(self, X, t, D, damping * scales)
 
         def take(damping: float) -> NetworkGuess:
             def damped(x: Tensor) -> Tensor:
                 return curvature(x[0]) + damping * scales * x
 
-            step = conjugate_gradients(damped, gradient, lambda x: conditioner(x[0])[None], INNER)
-            step = self.misfit * step[0].double()
+            step = conjugate_gradients(damped, gradient, lambda x: inverse(x[0])[None], INNER)
+            step = self.misfit * self.data.even @ step[0].double()
             # A sharp unit barely shows its size, which one step could then send anywhere.
             excess = step.norm(dim=1, keepdim=True) / (REACH * weights.norm(dim=1, keepdim=True))
             moved = weights + step / excess.nan_to_num(1).clamp(min=1)
@@ -111,31 +122,10 @@ class NetworkGuess:
         return Step(take, least=1e-7, most=max(1e2 * damping, 1.0))
 
 
-def _conditioner(guess: NetworkGuess, t: Tensor, D: Tensor, ridge: Tensor) -> Map:
-    """Units by units across each unit's own direction, and apart for its length and its bias."""
-    kinds, weights, outputs = len(D), guess.inputs.weights.float(), guess.outputs.float()
-    flat = (D - D.mean(1, keepdim=True)).transpose(0, 1).flatten(1)
-    overlaps = outputs @ outputs.T
-    gram = flat.T @ flat * overlaps.repeat(kinds, kinds)
-    floor = ridge.flatten() + 1e-3 * gram.diagonal()
-    across = torch.cholesky_inverse(torch.linalg.cholesky_ex(gram + floor.diag()).L)
-    own = unit(guess.features.float().T).T
+def _conditioner(guess: NetworkGuess, X: Tensor, t: Tensor, D: Tensor, ridge: Tensor) -> Map:
+    weights = torch.linalg.solve(guess.data.even, guess.inputs.weights).float()
     lengths = weights[:, :-1].norm(dim=1, keepdim=True).clamp(min=1e-15)
-    u = weights[:, :-1] / lengths
+    own = unit(guess.features.float().T).T
     moves = [guess.data.curved(x) for x in (*(D * (t - weights[:, -1:]) / lengths), *D)]
-    moves = [x - own * (own * x).sum(0) for x in moves]
-    small = torch.stack([torch.stack([(a * b).sum(0) for a in moves]) for b in moves]).permute(
-        2, 0, 1
-    )
-    small = small * overlaps.diagonal()[:, None, None]
-    small = torch.linalg.inv(small + (0.1 * floor.view(kinds, -1).repeat(2, 1).T).diag_embed())
-
-    def conditioned(G: Tensor) -> Tensor:
-        along = (G[:, :-1] * u).sum(1, keepdim=True)
-        V = (G[:, :-1] - u * along).transpose(0, 1).flatten(1) @ across
-        V = V.view(len(V), kinds, -1).transpose(0, 1)
-        both = torch.einsum("mab,bm->am", small, torch.cat([along[:, 0], G[:, -1]]))[:, None]
-        V = V + u * (both[:kinds] - (V * u).sum(1, keepdim=True))
-        return torch.cat([V, both[kinds:]], dim=1)
-
-    return conditioned
+    moves = [x.sub_(own * (own * x).sum(0)) for x in moves]
+    return conditioner(X[:, :-1], weights[:, :-1] / lengths, D, moves, guess.outputs.float(), ridge)
