@@ -1,5 +1,8 @@
 """What the probe finds for Algorithm 1: the scale t, the head count, and whether it is affine."""
 
+from copy import deepcopy
+from statistics import fmean
+
 import numpy as np
 
 from headwise.arrays import Array, dyadic, floats, unit
@@ -8,10 +11,10 @@ from headwise.learners.interpolation import poles
 from headwise.learners.interpolation.reading import Ask
 from headwise.learners.interpolation.schedule import BITS, Column, query_size
 from headwise.learners.interpolation.solving import noise_in
-from headwise.precision import log10, objects, working
+from headwise.precision import log10, working
 
-LARGEST_SCORE = 1.5  # of the largest score: a wider or a narrower spread costs digits
-PAIRS = 3
+LARGEST_SCORE = 1.6  # of a usual pair: a wider or a narrower spread costs digits
+PAIRS = 6
 
 
 def is_affine(ask: Ask, dim: int, scale: float, digits: int, rng: np.random.Generator) -> bool:
@@ -27,26 +30,26 @@ def is_affine(ask: Ask, dim: int, scale: float, digits: int, rng: np.random.Gene
 def count_heads(
     ask: Ask, dim: int, t: float, longest: int, digits: int, rng: np.random.Generator
 ) -> tuple[int | None, float]:
-    """How many heads a few pairs show, or None if too many; and their largest score.
+    """How many heads a few pairs show, or None if too many; and a usual pair's largest score.
 
     An even `longest`, the most copies of q to send, leaves no sample to test the last count.
     """
-    size = query_size(t)
-    u, q = np.split(1.5 * unit(rng.standard_normal((PAIRS + 1, dim))), [PAIRS])
-    column = Column(dyadic(t * u, t, BITS), dyadic(size * q[0], size, BITS))
-    alone, answers = ask(column.q[None, None]), []
+    size, answers = query_size(t), []
+    u, q = 1.5 * unit(rng.standard_normal((2, PAIRS, dim)))
+    u, q = dyadic(t * u, t, BITS), dyadic(size * q, size, BITS)[:, None]
+    alone = ask(q)
     for m in range(1, longest + 1):
-        answers.append(ask(column.queries(m)))
+        answers.append(ask(np.hstack([q + u[:, None], *[q] * m])))
         if m % 2 == 0 and m < longest:
             continue
         with working(digits):
-            samples = np.stack(answers, axis=1) - objects([alone[0]])
+            samples = np.stack(answers, axis=1) - alone[:, None]
             largest = max(abs(x) for x in [*alone, *samples.flat])
             count = m // 2
             if m % 2 == 0 or all(
                 poles.fits(row, count, noise_in(largest, digits)) for row in samples
             ):
-                return count, _largest_score(samples[:, : 2 * count])
+                return count, fmean(_largest_score(row[: 2 * count]) for row in samples)
     return None, 0.0
 
 
@@ -56,7 +59,7 @@ def choose_scale(
     """A power of two, starting from `t`, that gives scores a good spread; and the count there."""
     for remaining in reversed(range(5)):
         t = float(2 ** np.round(np.log2(t)))
-        count, largest = count_heads(ask, dim, t, longest, digits, rng)
+        count, largest = count_heads(ask, dim, t, longest, digits, deepcopy(rng))
         if count is None and remaining == 4:  # scores in the hundreds leave no pole in sight
             t /= 2**20
             continue
@@ -64,7 +67,7 @@ def choose_scale(
         if (
             not remaining
             or largest < 10.0 ** -min(digits / 2, 30)
-            or 0.4 < largest / LARGEST_SCORE < 2
+            or 2 / 3 < largest / LARGEST_SCORE < 3 / 2
         ):
             break
         t *= LARGEST_SCORE / largest
@@ -72,7 +75,8 @@ def choose_scale(
 
 
 def _largest_score(samples: Array) -> float:
+    """Of one pair. Poles that are too close to part count as fewer, which show the same spread."""
     try:
-        return float(np.abs(floats(poles.decode(samples).scores)).max(initial=0))
+        return float(np.abs(floats(poles.decode(samples[None]).scores)).max(initial=0))
     except Setback:
-        return 0.0
+        return _largest_score(samples[:-2])
