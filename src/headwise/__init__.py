@@ -21,6 +21,7 @@ from headwise.errors import (
     Setback,
 )
 from headwise.learners.fit import Fit
+from headwise.learners.imitation import Imitation
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
 from headwise.learners.protocol import Problem
@@ -44,6 +45,7 @@ from headwise.recovery import (
 )
 from headwise.recovery.result import Recovery
 from headwise.sweeping import sweep
+from headwise.sweeping.result import Sweep
 from headwise.version import __version__ as __version__
 
 __all__ = [
@@ -56,6 +58,7 @@ __all__ = [
     "Fit",
     "FormatError",
     "HeadwiseError",
+    "Imitation",
     "Interpolation",
     "Isolation",
     "Norm",
@@ -66,6 +69,7 @@ __all__ = [
     "Row",
     "Separation",
     "Setback",
+    "Sweep",
     "Transformer",
     "activations",
     "audit",

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from commands import read, run, run_json
 
-from headwise import sweep
+from headwise import Attention, sweep
 
 SCRIPT = """
 import os, pathlib, shutil, time
@@ -116,3 +116,27 @@ def test_ctrl_c_does_not_wait_for_workers():
         finally:
             process.kill()
         assert "Traceback" not in process.stderr.read()
+
+
+def test_own_layers_budgets_and_a_time_limit_with_resuming():
+    Attention.random(2, 1, rng=0).save("layer.safetensors")
+    Path("layers.py").write_text(
+        "import headwise\ndrawn = lambda rng: headwise.Attention.random(3, 1, rng=rng)"
+    )
+    command = "sweep --methods mine.py:Mine --layers layer.safetensors,layers.py:drawn --trials 1"
+    command += " --max-queries 50,2000 --max-seconds 100 -o runs.csv --resume --plot runs.png"
+    rows = run_json(command)["rows"]
+    assert [(x["dim"], x["success"]) for x in rows] == [
+        (2, False),
+        (2, True),
+        (3, False),
+        (3, True),
+    ]
+    assert run_json(command)["rows"] == rows
+    assert "other arguments" in run(f"{command} --seed 1", 2).stderr
+
+
+def test_reproduce_takes_sizes_and_trials():
+    data = run_json("reproduce --sizes 2x1 --trials 2")
+    assert [(x["size"], x["successes"]) for x in data["exact"]] == [([2, 1], 2)]
+    assert [(x["paper"], x["direct"]["successes"]) for x in data["binary64"]] == [(None, 2)]

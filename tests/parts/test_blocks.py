@@ -122,7 +122,7 @@ def test_a_first_slice_that_miscounts_the_heads_leaves_no_error_in_eps(monkeypat
             return norm, fit
         return replace(norm, eps=1.0002 * norm.eps), SliceFit(fit.data, fit.keys[1:])
 
-    monkeypatch.setattr("headwise.parts.block.heads.find_eps", miscounting)
+    monkeypatch.setattr("headwise.parts.block.eps.find_eps", miscounting)
     model = recover_from_block(oracle_of(Block(Sublayer(d=D))), D, **QUICK).model
     assert model.heads == 2
     assert model.norm.eps == pytest.approx(1e-5, rel=5e-5)

@@ -251,7 +251,7 @@ def test_a_known_cause_replaces_the_methods_guesses():
 
 
 def test_separation_takes_as_many_heads_as_its_advice_says():
-    assert "no more than there are outputs" in ADVICE
+    assert "no more heads than there are outputs" in ADVICE
     whole = layer(PLAIN, Case(12, 3, "float64", False, False, False), 0)
     assert recover(lambda X: whole(X)[:, :3], 12, method=Separation(), rng=0).model.heads == 3
 

@@ -24,7 +24,8 @@ from headwise import (
     verify,
 )
 from headwise.sweeping.kinds import KINDS
-from headwise.sweeping.layers import Population, oracle_of
+from headwise.sweeping.layers import Population
+from headwise.sweeping.oracles import oracle_of
 from headwise.sweeping.precisions import precision_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")  # Dask's, as workers die
@@ -99,11 +100,12 @@ def test_errors_are_measured_against_the_truth_and_success_needs_the_check():
         return row
 
     near = Attention(truth.W, 1.001 * truth.v)
-    rejected = run(near)
+    assert run(near).success
+    rejected = run(near, max_error=1e-4)
     assert (rejected.success, rejected.verified) == (False, False)
     assert rejected.error == pytest.approx(1e-3)
     assert rejected.distance == pytest.approx(1e-3 * np.abs(truth.v).max())
-    assert run(near, tol=0.01).success
+    assert not run(near, tol=1e-4).verified
     strict = run(near, tol=0.01, max_error=1e-4)
     assert (strict.success, strict.verified, strict.broken_promise) == (False, True, False)
     assert run(Attention.random(2, 2, rng=0)).error == np.inf
@@ -276,6 +278,19 @@ class Tuned:
         ({"tol": "1"}, "tol must be a number"),
         ({"max_norm": 0}, "max_norm must be positive"),
         ({"max_queries": 1e4}, "max_queries must be an integer"),
+        ({"max_queries": [100, -1]}, "max_queries must be at least 0"),
+        ({"max_seconds": 0}, "max_seconds must be above 0"),
+        ({"ranks": 4}, "the rank is above the dimension"),
+        ({"forms": "deep"}, "Choose from: bare, norm, rotary, block"),
+        ({"forms": "rotary"}, "a rank of at least 2"),
+        ({"forms": "norm", "kinds": "rank 1"}, "a hard kind needs the form 'bare'"),
+        ({"forms": "block", "sizes": "8x2", "outputs": 1}, "as many outputs as dimensions"),
+        ({"forms": "block", "sizes": "8x2", "precisions": 60}, "a block answers in floats"),
+        ({"layers": Attention.random(2, 1), "sizes": "2x1"}, "takes the place of sizes"),
+        ({"layers": torch.nn.MultiheadAttention(4, 2)}, "read_weights"),
+        ({"layers": lambda rng: 3}, "is a int, not a model"),
+        ({"layers": "no such file"}, "no such file"),
+        ({"resume": True}, "needs the `path`"),
         ({"rng": -1}, "rng must be at least 0"),
         ({"executor": 4}, "executor must be"),
         ({"path": "no/such/folder.csv"}, "No such file"),
@@ -354,7 +369,11 @@ def test_the_plot_and_the_summary_show_the_rows():
     assert levels == [[6, 24], [15, 69]]
     cells = str(found).splitlines()[1].split()
     assert cells[:5] == ["random", "2x1", "float64", "isolation", "1/1"]
-    assert cells[7] == f"{found.rows[0].queries:,}"
+    assert cells[5] == "21%–100%"  # Wilson's lower end is n / (n + 1.96²)
+    assert cells[8:10] == [f"{found.rows[0].queries:,}", f"{found.rows[0].learning_queries:,}"]
+    assert np.allclose(
+        success.collections[1].get_segments()[0][:, 1], [0, 1.96**2 / 4.8416], 0, 1e-4
+    )
 
 
 def test_a_learners_own_kind_of_error_is_a_row():

@@ -42,11 +42,11 @@ class Absent(nn.Module):
         self.form: int = form
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        x = Call(args, kwargs).tokens
+        x = Arguments(args, kwargs).tokens
         return (x, *[Carried()] * (self.form - 1)) if self.form else x
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """A module's arguments. The tokens are the first."""
 
     args: tuple[Any, ...]
@@ -61,22 +61,22 @@ class Call(NamedTuple):
         """Beside the tokens."""
         return [x for x in tree_leaves(self.on(None)) if isinstance(x, Tensor)]
 
-    def on(self, x: Tensor | None) -> "Call":
+    def on(self, x: Tensor | None) -> "Arguments":
         if self.args:
-            return Call((x, *self.args[1:]), self.kwargs)
-        return Call((), self.kwargs | {next(iter(self.kwargs)): x})
+            return Arguments((x, *self.args[1:]), self.kwargs)
+        return Arguments((), self.kwargs | {next(iter(self.kwargs)): x})
 
 
 class _Reached(Exception):
     """Ends a forward pass where it has shown what was wanted."""
 
 
-def reaching(part: nn.Module, tower: nn.Module, inputs: dict[str, Tensor]) -> Call:
+def reaching(part: nn.Module, tower: nn.Module, inputs: dict[str, Tensor]) -> Arguments:
     """The arguments with which a tower calls one of its parts. Nothing runs past that."""
     seen = []
 
     def stop(_: nn.Module, args: Any, kwargs: Any) -> None:
-        seen.append(Call(args, kwargs))
+        seen.append(Arguments(args, kwargs))
         raise _Reached
 
     with part.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
@@ -93,7 +93,7 @@ class Host:
         self.takes, self.at_zero = stack.takes, at_zero
         self.name = type(unwrapped(stack.blocks[layer])).__name__
         self._stack, self.layer = stack.path, layer
-        self._calls: dict[object, Call] = {}
+        self._calls: dict[object, Arguments] = {}
         # A fresh block has none of the hooks and adapters that the user's may have.
         fresh = rebuilt(stack.tower).get_submodule(stack.path)
         built_for = layer_number(stack.blocks[layer])
@@ -134,7 +134,7 @@ class Host:
         found: nn.Module = self._tower.get_submodule(self._stack)[self.layer]
         return found
 
-    def call(self, path: str, x: Tensor) -> Call:
+    def call(self, path: str, x: Tensor) -> Arguments:
         """The arguments with which the model would run that part on these tokens."""
         batch, n = 1 if self._broadcasts else len(x), x.shape[1]
         if (
@@ -143,10 +143,10 @@ class Host:
             if len(self._calls) > KEPT:
                 self._calls = {}
             self._calls[key] = self._at_length(path, batch, n, x.dtype).on(None)
-        call: Call = tree_map_only(Tensor, lambda a: a.to(x.device), self._calls[key])
+        call: Arguments = tree_map_only(Tensor, lambda a: a.to(x.device), self._calls[key])
         return call.on(x)
 
-    def with_config(self, path: str, n: int, **changes: object) -> Call:
+    def with_config(self, path: str, n: int, **changes: object) -> Arguments:
         """The arguments for n tokens, if the model's config had these changes."""
         twin = copy.copy(self)
         twin._tower = _copy(self._tower, lambda x: x, {})
@@ -154,10 +154,10 @@ class Host:
         twin.config.update(changes)
         return twin._captured(path, 1, n, torch.float32)
 
-    def own_call(self, path: str, x: Tensor) -> Call:
+    def own_call(self, path: str, x: Tensor) -> Arguments:
         """Like `call`, but from a new forward pass on this very batch."""
         call = self._at_length(path, len(x), x.shape[1], x.dtype)
-        moved: Call = tree_map_only(Tensor, lambda a: a.to(x.device), call.on(x))
+        moved: Arguments = tree_map_only(Tensor, lambda a: a.to(x.device), call.on(x))
         return moved
 
     def traced(self) -> list[tuple[str, Any, Any]]:
@@ -166,7 +166,7 @@ class Host:
         for path, part in block.named_modules():
 
             def note(_: nn.Module, args: Any, kwargs: Any, y: Any, path: str = path) -> None:
-                steps.append((path, Call(args or (None,), kwargs).tokens, first(y)))
+                steps.append((path, Arguments(args or (None,), kwargs).tokens, first(y)))
 
             part.register_forward_hook(note, with_kwargs=True)
         with plain_settings(CPU), CPU, torch.no_grad():
@@ -176,7 +176,7 @@ class Host:
                 raise ValueError(f"A {self.name} of this config cannot run: {error!r}") from error
         return steps
 
-    def _at_length(self, path: str, batch: int, n: int, dtype: torch.dtype) -> Call:
+    def _at_length(self, path: str, batch: int, n: int, dtype: torch.dtype) -> Arguments:
         try:
             return self._captured(path, batch, n, dtype)
         except Exception as error:  # as past the end of a table of positions
@@ -190,10 +190,12 @@ class Host:
             return x[..., :1, 1:2].where(later, x[..., 1:2, :1]) if _is_mask(x) else None
 
         with torch.inference_mode(False):
-            call: Call = tree_map_only(Tensor, longer, self._captured(path, batch, TRIAL, dtype))
+            call: Arguments = tree_map_only(
+                Tensor, longer, self._captured(path, batch, TRIAL, dtype)
+            )
         return call
 
-    def _captured(self, path: str, batch: int, n: int, dtype: torch.dtype) -> Call:
+    def _captured(self, path: str, batch: int, n: int, dtype: torch.dtype) -> Arguments:
         wide = InType(dtype, dtype) if dtype == torch.float64 else nullcontext()
         with torch.inference_mode(False), torch.no_grad(), plain_settings(CPU), CPU:
             # Some rotary tables remember the longest sequence so far, so each pass has a new copy.
@@ -241,7 +243,7 @@ def _is_mask(x: Tensor) -> bool:
     return x.ndim == 4 and x.shape[1:] == (1, TRIAL, TRIAL)
 
 
-def _has_nan(call: Call) -> bool:
+def _has_nan(call: Arguments) -> bool:
     return any(x.isnan().any() for x in call.tensors)
 
 

@@ -39,7 +39,7 @@ class Verdict:
     @property
     def limit(self) -> float:
         """On the error."""
-        return float(min(self.noise ** (1 / 3), 0.1)) if self.tol is None else self.tol
+        return usual_tol(self.noise) if self.tol is None else self.tol
 
     @property
     def objection(self) -> str | None:
@@ -98,6 +98,10 @@ class Check:
         answers = self.access.ask(X := self.domain.sample(16, LENGTHS[0], 1, self.rng))
         error = relative(norm(answers - layer.rounded(X)), norm(answers))
         return self.unconfirmed(len(layer.heads), objection, error)
+
+
+def usual_tol(noise: float) -> float:
+    return float(min(noise ** (1 / 3), 0.1))
 
 
 def widened(uncertainties: Array, misfit: float, slack: float = NOISE_SLACK) -> Array:

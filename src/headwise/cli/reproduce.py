@@ -11,6 +11,7 @@ from typer import Option
 from headwise.cli.output import AsJson, reporting
 from headwise.paper import experiments
 from headwise.paper.experiments import PAPER_BINARY64, PAPER_LARGEST, SIZES
+from headwise.sweeping.choices import sizes_of
 from headwise.sweeping.layers import papers_queries
 
 QUICK, FULL = 5, 100
@@ -20,19 +21,29 @@ def reproduce(
     full: Annotated[
         bool, Option("--full", help="100 models a size, and (128,8) too: about an hour.")
     ] = False,
+    sizes: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="Dimension x heads, as in 3x4. Default: the paper's."),
+    ] = None,
+    trials: Annotated[
+        int | None, Option(min=1, help=f"Models a size. Default: {QUICK}, or {FULL} with --full.")
+    ] = None,
     seed: Annotated[int, Option(min=0, help="Draw other models.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Rerun the experiments of arXiv 2608.03294, and print its figures beside ours."""
-    runs, (largest, largest_error) = FULL if full else QUICK, PAPER_LARGEST
+    runs, (largest, largest_error) = trials or (FULL if full else QUICK), PAPER_LARGEST
     console = Console(stderr=True)
 
     def steps(sizes: list[tuple[int, int]], name: str) -> Iterable[tuple[int, int]]:
         return track(sizes, name, console=console, disable=not console.is_terminal)
 
     with reporting(as_json) as report:
-        sizes = [*SIZES, largest] if full else SIZES
-        exact = {size: experiments.exact(size, runs, seed) for size in steps(sizes, "180 digits")}
+        chosen = sizes and sizes_of(",".join(sizes))
+        exact = {
+            size: experiments.exact(size, runs, seed)
+            for size in steps(chosen or SIZES + [largest] * full, "180 digits")
+        }
         report.lines.append(
             "Answers of 180 digits; success is an error below 1e-100. The paper reports\n"
             f"100 of 100 at each of its eight sizes; at the largest, {largest}, {largest_error}."
@@ -45,14 +56,14 @@ def reproduce(
             ],
         )
 
-        sizes = list(PAPER_BINARY64)
         rounded = {
-            size: experiments.binary64(size, runs, seed) for size in steps(sizes, "binary64")
+            size: experiments.binary64(size, runs, seed)
+            for size in steps(chosen or [*PAPER_BINARY64], "binary64")
         }
         report.lines.append("\nAnswers rounded to binary64; success is an error below 1e-2.")
         rows = []
         for size, ours in rounded.items():
-            standard, direct = (f"{count}/100" for count in PAPER_BINARY64[size])
+            standard, direct = [f"{n}/100" for n in PAPER_BINARY64.get(size, ())] or ["-", "-"]
             cells = [standard, _of(ours["standard"]), direct, _of(ours["direct"])]
             rows.append([size, *cells, _of(ours["isolation"]), ours["isolation"].worst_error])
         header = ["paper", "ours", "paper, direct", "ours, direct", "Isolation", "its worst error"]
@@ -64,7 +75,7 @@ def reproduce(
         report.data = {
             "exact": [{"size": size, **asdict(x)} for size, x in exact.items()],
             "binary64": [
-                {"size": size, "paper": PAPER_BINARY64[size]}
+                {"size": size, "paper": PAPER_BINARY64.get(size)}
                 | {name: asdict(x) for name, x in ours.items()}
                 for size, ours in rounded.items()
             ],

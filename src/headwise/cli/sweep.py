@@ -16,6 +16,7 @@ from headwise.cli.targets import MaxNorm, file_of
 from headwise.extras import require
 from headwise.models.writing import write_whole
 from headwise.sweeping.choices import BUILT_IN, listed
+from headwise.sweeping.layers import FORMS
 from headwise.sweeping.result import Sweep
 
 PICTURES = ("png", "pdf", "svg", "eps", "jpg", "jpeg")
@@ -37,17 +38,28 @@ def sweep(
     kinds: Annotated[
         Items, _items("Hard kinds of layer, such as rank-1, or all. Default: random.")
     ] = None,
-    trials: Annotated[int, Option(help="Layers of each kind and size.")] = sweeping.TRIALS,
-    outputs: Annotated[int, Option(help="The width of a layer's answer.")] = 1,
+    ranks: Annotated[
+        Items, _items("Of each head. Default: d, or d/H in a real layer's form.")
+    ] = None,
+    forms: Annotated[Items, _items(f"{', '.join(FORMS)}. Default: bare.")] = None,
+    outputs: Annotated[
+        int | None, Option(help="The width of an answer. Default: 1, or d for rotary and block.")
+    ] = None,
+    layers: Annotated[
+        Items, _items("Your own: saved models, or file.py:name of a model or a function.")
+    ] = None,
+    trials: Annotated[int, Option(help="Runs at each point of the axes.")] = sweeping.TRIALS,
     max_error: Annotated[
         float, Option(help="The largest true error of a success.")
     ] = sweeping.MAX_ERROR,
     tell_heads: Annotated[bool, Option(help="Tell the methods the head count.")] = True,
     tol: Annotated[float | None, Option(help="The largest output error to accept.")] = None,
     max_norm: MaxNorm = None,
-    max_queries: Annotated[int | None, Option(help="A limit on each run's queries.")] = None,
+    max_queries: Annotated[Items, _items("Each run's budget. Several make an axis.")] = None,
+    max_seconds: Annotated[float | None, Option(help="Stop a run that takes longer.")] = None,
     seed: Annotated[int, Option(min=0, help="Draw other layers.")] = 0,
     output: Annotated[Path | None, Option("--output", "-o", help="Save the rows as CSV.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Keep the rows already in -o.")] = False,
     plot: Annotated[Path | None, Option(help="Save a picture, such as runs.png.")] = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
@@ -56,8 +68,11 @@ def sweep(
     """Run several methods on the same seeded layers, and compare their successes and costs."""
     with reporting(as_json) as report:
         names = listed("--methods", ",".join(methods or ["auto"]))
-        scripts = [name for name in names if ".py" in name]
-        _require_outputs(output, plot, [file_of(name) for name in scripts])
+        hidden = listed("--layers", ",".join(layers)) if layers else []
+        scripts = [name for name in names + hidden if ".py" in name]
+        _require_outputs(output, plot, [file_of(name) for name in scripts + hidden])
+        if resume and output is None:
+            raise ValueError("--resume needs the file of the rows so far, as -o runs.csv")
         run = cache(run_script)  # a file with several methods is run once
         own = {name: named_in_script(name, run, classes=True) for name in scripts}
         with executor_for(workers, scheduler) as executor:
@@ -67,15 +82,20 @@ def sweep(
                     sizes=",".join(sizes or [sweeping.SIZES]),
                     precisions=",".join(precisions or ["float64"]),
                     kinds=",".join(kinds or ["random"]),
+                    ranks=",".join(ranks) if ranks else None,
+                    forms=",".join(forms or ["bare"]),
+                    layers={name: own.get(name, name) for name in hidden} or None,
                     trials=trials,
                     outputs=outputs,
                     max_error=max_error,
                     tell_heads=tell_heads,
                     tol=tol,
                     max_norm=max_norm,
-                    max_queries=max_queries,
+                    max_queries=",".join(max_queries) if max_queries else None,
+                    max_seconds=max_seconds,
                     rng=seed,
                     path=output,
+                    resume=resume,
                     executor=executor,
                 )
             except BaseException as error:

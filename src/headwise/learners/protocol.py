@@ -14,6 +14,7 @@ from headwise.models.attention import Attention, wrap
 from headwise.models.base import Model
 from headwise.models.layer import Layer
 from headwise.oracle.access import Access
+from headwise.oracle.ledger import CHECK_QUERIES
 from headwise.probing.findings import Findings
 
 Kept = TypeVar("Kept")
@@ -87,6 +88,12 @@ class Problem:
     @property
     def max_length(self) -> int | None:
         return self.access.domain.max_length
+
+    @property
+    def queries_left(self) -> int | None:
+        """The rest of the budget, less 280 for the check, or None. Noisy answers need more."""
+        left = self.access.ledger.left
+        return None if left is None else max(left - CHECK_QUERIES, 0)
 
     @property
     def heads(self) -> int | None:

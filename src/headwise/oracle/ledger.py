@@ -38,6 +38,12 @@ class Ledger:
     def queries(self) -> int:
         return sum(self.by_stage.values())
 
+    @property
+    def left(self) -> int | None:
+        """Of the budget, if there is one."""
+        spent = self.queries + max(self.uncounted, 0)
+        return None if self._max_queries is None else self._max_queries - spent
+
     @contextmanager
     def counting_as(self, stage: str) -> Iterator[None]:
         before, self.stage = self.stage, stage

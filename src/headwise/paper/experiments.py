@@ -30,7 +30,7 @@ class Outcome:
 
 def exact(size: tuple[int, int], runs: int, seed: int) -> Outcome:
     """Algorithm 1 on answers of 180 digits."""
-    return _run(size, runs, seed, Interpolation(digits=180, t=1), "180 digits")
+    return run(size, runs, seed, Interpolation(digits=180, t=1), "180 digits")
 
 
 def binary64(size: tuple[int, int], runs: int, seed: int) -> dict[str, Outcome]:
@@ -40,10 +40,10 @@ def binary64(size: tuple[int, int], runs: int, seed: int) -> dict[str, Outcome]:
         "direct": Interpolation(t=1, direct=True),
         "isolation": Isolation(),
     }
-    return {name: _run(size, runs, seed, method, "binary64") for name, method in methods.items()}
+    return {name: run(size, runs, seed, method, "binary64") for name, method in methods.items()}
 
 
-def _run(size: tuple[int, int], runs: int, seed: int, method: Learner, answers: str) -> Outcome:
+def run(size: tuple[int, int], runs: int, seed: int, method: Learner, answers: str) -> Outcome:
     rows = sweep(
         method, sizes=[size], precisions=answers, trials=runs, rng=seed, progress=False
     ).rows

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from headwise.arguments import Claims, run_seed, tolerance, whole
-from headwise.checking.verdict import CHECK_LENGTH, LONGEST_CHECK, Check
+from headwise.checking.verdict import CHECK_LENGTH, LONGEST_CHECK, Check, usual_tol
 from headwise.errors import BudgetExceeded, RecoveryError
 from headwise.learners.protocol import Learner, Outline
 from headwise.oracle.access import Access
@@ -30,9 +30,12 @@ class Call:
     methods: Sequence[Learner]
     rng: np.random.Generator
     check_length: int
+    least_tol: float = 0.0  # below which the default for `tol` does not go
 
     def check(self, access: Access, findings: Findings) -> Check:
-        return Check(access.up_to(self.check_length), findings, self.tol, self.rng)
+        lenient = self.tol is None and self.least_tol > usual_tol(findings.noise)
+        tol = self.least_tol if lenient else self.tol
+        return Check(access.up_to(self.check_length), findings, tol, self.rng)
 
 
 @contextmanager

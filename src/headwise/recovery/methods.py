@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from headwise.errors import Unsuitable
 from headwise.learners.fit import Fit
+from headwise.learners.imitation import Imitation
 from headwise.learners.interpolation import Interpolation
 from headwise.learners.isolation import Isolation
 from headwise.learners.protocol import Learner, Outline, ruled_out
@@ -11,6 +12,7 @@ from headwise.learners.separation import Separation
 from headwise.reasons import Cause
 
 DEFAULTS: list[Learner] = [Interpolation(), Separation(), Isolation(), Fit()]
+BY_NAME = {x.__name__.lower(): x for x in (*map(type, DEFAULTS), Imitation)}
 FROM_LABELS = Fit()
 
 

@@ -6,13 +6,14 @@ from itertools import cycle
 from statistics import median
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from headwise.models.plots import Shown
 from headwise.sweeping.layers import Population, papers_queries
-from headwise.sweeping.trials import Run
+from headwise.sweeping.runs import Run, successes
 from headwise.tables import printable
 
 MARKERS = "osD^vPX"
@@ -21,13 +22,11 @@ PARAMETERS, PAPER = "parameters", "the paper's 4Hd² − 2H + 1"
 
 
 def sweep_figure(rows: Sequence[Run]) -> Figure:
-    if not rows:
-        raise ValueError("the sweep has no rows to plot")
     groups = defaultdict(list)
     for x in rows:
-        groups[x.precision, x.method, Population(x.kind, x.dim, x.heads, x.outputs)].append(x)
+        groups[x.precision, x.method, population_of(x)].append(x)
     precisions, methods, populations = ([*dict.fromkeys(x)] for x in zip(*groups, strict=True))
-    named = any(population.kind != "random" for population in populations)
+    named = any("," in label_of(population) for population in populations)
     width = max(4.5, len(populations) * max(0.3, 0.12 * len(methods)))
     height = (2.8 + 1.2 * named) * len(precisions) + 0.5 + 0.12 * len(methods)
     figure = Shown((2 * width, height), layout="constrained")
@@ -39,7 +38,9 @@ def sweep_figure(rows: Sequence[Run]) -> Figure:
             runs = [groups[precision, method, population] for population in populations]
             _marks(left, right, at.tolist(), runs, marker, f"C{index}")
         _references(right, populations)
-        left.set(title=f"{precision}: success", ylabel="runs that succeeded", ylim=(-0.07, 1.07))
+        left.set(
+            title=f"{precision}: success", ylabel="successes, with 95% interval", ylim=(-0.07, 1.07)
+        )
         left.yaxis.set_major_formatter(PercentFormatter(1))
         right.set(title=f"{precision}: queries", ylabel="median of the successes", yscale="log")
         for axes in left, right:
@@ -48,12 +49,24 @@ def sweep_figure(rows: Sequence[Run]) -> Figure:
     left, right = panels[0]
     hollow = right.plot([], "o", color="grey", fillstyle="none")
     labels = [*map(printable, methods), "learning queries alone", PARAMETERS, PAPER]
-    handles = [*left.lines, *hollow, *right.collections]
+    add_legend(figure, [*left.lines, *hollow, *right.collections], labels)
+    return figure
+
+
+def population_of(run: Run) -> Population:
+    return Population(run.kind, run.dim, run.heads, run.outputs, run.rank, run.form)
+
+
+def label_of(x: Population) -> str:
+    parts = [x.kind] * (x.kind != "random") + [x.form] * (x.form != "bare")
+    return printable(", ".join([*parts, f"{x.dim}×{x.heads}", *[f"rank {x.rank}"] * bool(x.rank)]))
+
+
+def add_legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[str]) -> None:
     # The labels are set afterwards, since a legend may drop one that starts with an underscore.
     legend = figure.legend(handles, ["-"] * len(labels), loc="outside lower center", ncols=3)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False, usetex=False)
-    return figure
 
 
 def _marks(
@@ -61,10 +74,9 @@ def _marks(
 ) -> None:
     """One method's marks. A failure can be cheap, so only successes count towards the queries."""
     good = [[x for x in rows if x.success] for rows in runs]
-    shares = [
-        len(some) / len(rows) if rows else np.nan for some, rows in zip(good, runs, strict=True)
-    ]
+    shares, *ends = np.transpose([successes(rows) if rows else [np.nan] * 3 for rows in runs])
     left.plot(at, shares, marker, color=color)
+    left.vlines(at, *ends, color=color, alpha=0.4)
     for field, fill in ("queries", "full"), ("learning_queries", "none"):
         counts = [median(getattr(x, field) for x in rows) if rows else 0 for rows in good]
         right.plot(at, [count or np.nan for count in counts], marker, color=color, fillstyle=fill)
@@ -79,10 +91,15 @@ def _references(axes: Axes, populations: list[Population]) -> None:
 
 
 def _label(axes: Axes, populations: list[Population], named: bool) -> None:
-    labels = [f"{x.kind}, " * named + f"{x.dim}×{x.heads}" for x in populations]
+    labels = [label_of(x) for x in populations]
     angle, side = (45, "right") if named or len(populations) > 8 else (0, "center")
     axes.set_xticks(
-        range(len(populations)), labels, rotation=angle, ha=side, rotation_mode="anchor"
+        range(len(populations)),
+        labels,
+        rotation=angle,
+        ha=side,
+        rotation_mode="anchor",
+        parse_math=False,
     )
     axes.set(xlabel="dimension d × heads H", xlim=(-0.5, len(populations) - 0.5))
     axes.set_xticks(np.arange(1, len(populations)) - 0.5, minor=True)

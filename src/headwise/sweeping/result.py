@@ -1,78 +1,84 @@
-"""A sweep's rows, as a CSV file and as a summary."""
+"""A sweep's rows, and their summary."""
 
 from __future__ import annotations
 
-import csv
-import io
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from statistics import median, median_high, mode
 from typing import TYPE_CHECKING
 
 from headwise.extras import require
-from headwise.models.writing import write_whole
-from headwise.sweeping.trials import Run
-from headwise.tables import Rows, html_table, printable, text_table
+from headwise.sweeping.runs import Run, successes, write_runs
+from headwise.tables import html_table, printable, text_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-HEADER = ("kind", "size", "precision", "method", "success")
-MEDIANS = ("error", "uncertainty", "queries", "tokens", "seconds")
-FORMULA = ("=", "+", "-", "@")  # a spreadsheet runs a cell that starts so
+OPTIONAL = {"form": "bare", "rank": None, "max_queries": None}  # shown if any row has another value
+COUNTS = "queries", "learning_queries", "tokens"
 LONGEST_FAILURE = 300  # characters in the summary
 
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
-    """One row a run. It prints as a table of successes and medians."""
+    """The result of `sweep`. It prints as a table of successes and medians.
+
+    Attributes:
+        rows: one for each run, as dataclasses that `pandas.DataFrame` accepts.
+    """
 
     rows: tuple[Run, ...]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the rows as CSV, whole or not at all."""
-        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        writer.writerow(field.name for field in fields(Run))
-        writer.writerows(map(_inert, astuple(row)) for row in self.rows)
-        write_whole(Path(path), [text.getvalue().encode()])
+        """Write the rows as UTF-8 CSV. Text that a spreadsheet would run gets a leading `'`."""
+        write_runs(Path(path), self.rows)
 
     def plot(self) -> Figure:
-        """A Matplotlib figure of each method's successes and queries, for each precision."""
+        """A Matplotlib figure of successes and queries or, with several budgets, of error."""
         require("matplotlib")
+        from headwise.sweeping.curves import budget_figure
         from headwise.sweeping.plot import sweep_figure
 
-        return sweep_figure(self.rows)
+        if not self.rows:
+            raise ValueError("the sweep has no rows to plot")
+        several = len({row.max_queries for row in self.rows}) > 1
+        return (budget_figure if several else sweep_figure)(self.rows)
 
     def __repr__(self) -> str:
-        return "\n".join([text_table(HEADER + MEDIANS, self._table()), *self._notes()])
+        return "\n".join([text_table(*self._table()), *self._notes()])
 
     def _repr_html_(self) -> str:
-        notes = "<br>".join(map(escape, self._notes()))
-        return f"{html_table(HEADER + MEDIANS, self._table())}<p>{notes}</p>"
+        return f"{html_table(*self._table())}<p>{'<br>'.join(map(escape, self._notes()))}</p>"
 
-    def _table(self) -> Rows:
+    def _table(self) -> tuple[list[str], list[list[object]]]:
+        shown = [x for x in OPTIONAL if any(getattr(row, x) != OPTIONAL[x] for row in self.rows)]
         groups = defaultdict(list)
         for x in self.rows:
-            groups[x.kind, f"{x.dim}x{x.heads}", x.precision, printable(x.method)].append(x)
-        return [
+            labels = printable(x.kind), f"{x.dim}x{x.heads}", *(getattr(x, name) for name in shown)
+            groups[*labels, x.precision, printable(x.method)].append(x)
+        header = ["kind", "size", *shown, "precision", "method", "success", "95% interval"]
+        return [*header, "error", "uncertainty", *COUNTS, "seconds"], [
             [
                 *labels,
                 f"{sum(x.success for x in rows)}/{len(rows)}",
+                "{1:.0%}–{2:.0%}".format(*successes(rows)),
                 _median(x.error for x in rows),
                 _median(x.uncertainty for x in rows),
-                f"{median_high(x.queries for x in rows):,}",
-                f"{median_high(x.tokens for x in rows):,}",
+                *(f"{median_high(getattr(x, name) for x in rows):,}" for name in COUNTS),
                 f"{median(x.seconds for x in rows):.2f}",
             ]
             for labels, rows in groups.items()
         ]
 
     def _notes(self) -> list[str]:
-        notes = ["The figures are medians over all trials, and the errors over those with a model."]
+        notes = [
+            "The interval is Wilson's. The other figures are medians over all trials, and the "
+            "errors over those with a model."
+        ]
         for method in dict.fromkeys(x.method for x in self.rows):
             own = [x for x in self.rows if x.method == method]
             notes += [
@@ -99,10 +105,3 @@ def _examples(failures: Iterable[str]) -> Iterator[tuple[int, str]]:
 def _median(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if known else None
-
-
-def _inert(cell: object) -> object:
-    if not isinstance(cell, str):
-        return cell
-    text = printable(cell)
-    return f"'{text}" if text.lstrip().startswith(FORMULA) else text

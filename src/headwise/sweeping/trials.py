@@ -1,7 +1,11 @@
 """One method on one hidden layer, and the row that it gives."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from functools import cached_property
+from hashlib import sha256
+from numbers import Number
 from pathlib import Path
 from traceback import TracebackException
 from typing import Any
@@ -11,119 +15,135 @@ import numpy as np
 from headwise.errors import RecoveryError
 from headwise.learners.protocol import Learner
 from headwise.models.agreement import PROMISE
-from headwise.models.attention import Attention, unwrap
+from headwise.models.base import Model, attention_of
+from headwise.models.block import Block
 from headwise.models.comparison import compare, distance
-from headwise.oracle.calls import Oracle
 from headwise.oracle.ledger import Ledger
 from headwise.reasons import Cause
 from headwise.recovery.call import started
+from headwise.recovery.methods import name_of
 from headwise.recovery.options import Options
 from headwise.recovery.result import Recovery
 from headwise.recovery.tasks import TASKS
-from headwise.sweeping.layers import Population, oracle_of
+from headwise.sweeping.layers import Given, Population
+from headwise.sweeping.oracles import oracle_of
 from headwise.sweeping.precisions import Precision
+from headwise.sweeping.runs import VERSION, Run
+from headwise.tables import printable
 
 PACKAGE = Path(__file__).parents[1]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    """One run. docs/sweep.md defines the fields. The errors are None if it gave no model."""
+@dataclass(frozen=True)
+class Rules:
+    """What all the runs of a sweep share."""
 
-    method: str
-    kind: str
-    dim: int
-    heads: int
-    outputs: int
-    precision: str
     seed: int
-    trial: int
-    success: bool = False
-    verified: bool = False
-    error: float | None = None
-    uncertainty: float | None = None
-    distance: float | None = None
-    broken_promise: bool = False
-    queries: int
-    learning_queries: int
-    tokens: int
-    seconds: float
-    failure: str
+    max_error: float
+    tell_heads: bool
+    tol: float | None
+    max_norm: float | None
+    max_seconds: float | None
 
 
 @dataclass(frozen=True)
 class Trial:
     """All that fixes one run, so that any worker can make it."""
 
-    method: str
-    learner: Learner | None
     population: Population
     precision: Precision
-    seed: int
+    budget: int | None
     number: int
-    max_error: float
-    tell_heads: bool
-    options: Options
+    method: str
+    learner: Learner | None
+    rules: Rules
 
-    def __call__(self) -> Run:
-        population = self.population
+    @cached_property
+    def labels(self) -> dict[str, Any]:
+        """The fields of its row that are known before the run."""
+        layers = {name: getattr(self.population, name) for name in Population.__annotations__}
+        labels = {"method": self.method, **layers, "precision": self.precision.name}
+        labels |= {"max_queries": self.budget, "seed": self.rules.seed, "trial": self.number}
+        fixed = labels, asdict(self.rules), self.population.stamp(), _settings(self.learner)
+        return labels | {"key": VERSION + sha256(ascii(fixed).encode()).hexdigest()[:16]}
+
+    @property
+    def blank(self) -> Run:
+        return Run(**self.labels)
+
+    def __call__(self, report: Callable[[Run], object] | None = None) -> Run:
+        """`report` gets the row so far after each batch of queries."""
+        population, rules, ledger = self.population, self.rules, Ledger()
         # Separate streams, so that a learner's generator tells it nothing of the layer.
-        entropy = [self.seed, population.dim, population.heads, self.number]
+        entropy = [rules.seed, population.dim, population.heads, self.number]
         hiding, learning, noise = np.random.default_rng(entropy).spawn(3)
         truth = population.draw(hiding, self.precision.dtype)
-        oracle = oracle_of(truth, population.kind, self.precision, noise)
-        start = time.perf_counter()
-        result, ledger, failure = self._recovered(oracle, learning)
-        return Run(
-            method=self.method,
-            **vars(population),
-            precision=self.precision.name,
-            seed=self.seed,
-            trial=self.number,
-            seconds=time.perf_counter() - start,
-            queries=ledger.queries,
-            learning_queries=ledger.by_stage["learn"],
-            tokens=ledger.tokens,
-            failure=failure,
-            **(self._judged(result, truth) if result else {}),
-        )
+        kind = "random" if isinstance(population, Given) else population.kind
+        oracle, start = oracle_of(truth, kind, self.precision, noise), time.perf_counter()
 
-    def _recovered(
-        self, oracle: Oracle, rng: np.random.Generator
-    ) -> tuple[Recovery | None, Ledger, str]:
-        """The result or the best rejected model, the counts, and the reason for a failure."""
-        heads, ledger = self.population.heads if self.tell_heads else None, Ledger()
-        options = self.options | Options(heads=heads, method=self.learner, rng=rng, progress=False)
+        def so_far(failure: str = "") -> Run:
+            return replace(
+                self.blank,
+                queries=ledger.queries,
+                learning_queries=ledger.by_stage["learn"] + ledger.by_stage.get("units", 0),
+                tokens=ledger.tokens,
+                seconds=time.perf_counter() - start,
+                failure=failure,
+            )
+
+        options = Options(tol=rules.tol, max_norm=rules.max_norm, max_queries=self.budget)
+        options |= Options(method=self.learner, rng=learning, progress=False)
+        if rules.tell_heads:
+            options |= Options(heads=population.heads, rank=population.rank)
+        if report:
+            options["progress"] = lambda _: report(so_far())
+        task = population.form if population.form in TASKS else "attention"
+        result: Recovery | None
         try:
-            with started("attention", oracle, self.population.dim, options) as call:
+            with started(task, oracle, population.dim, options) as call:
                 ledger = call.gateway.ledger
-                return TASKS["attention"](call), ledger, ""
+                # The check must not turn away a model that is as close as success needs.
+                result, row = TASKS[task](replace(call, least_tol=rules.max_error)), so_far()
         except (Exception, SystemExit) as error:  # a fault in one method must not end the sweep
-            return self._best_rejected(error), ledger, _described(error)
+            result, row = _best_rejected(error, truth), so_far(failure=_described(error))
+        return _judged(row, result, truth, rules.max_error) if result else row
 
-    def _best_rejected(self, error: BaseException) -> Recovery | None:
-        """The error's model, unless it is of another problem, as from a learner's own `recover`."""
-        best = error.partial if isinstance(error, RecoveryError) else None
-        if isinstance(best, Recovery) and isinstance(best.model, Attention):
-            layer = unwrap(best.model)
-            if (layer.dim, layer.outputs) == (self.population.dim, self.population.outputs):
-                return best
+
+def _settings(learner: object) -> object:
+    """A frozen dataclass's name and plain fields. Other learners may change as they run."""
+    if not (is_dataclass(learner) and "__setattr__" in vars(type(learner))):
+        return learner is None
+    own = {x.name: getattr(learner, x.name) for x in fields(learner)}
+    return name_of(learner), {k: str(x) for k, x in own.items() if isinstance(x, Number | str)}
+
+
+def _best_rejected(error: BaseException, truth: Model) -> Recovery | None:
+    """The error's model, unless it is of another problem, as from a learner's own `recover`."""
+    best = error.partial if isinstance(error, RecoveryError) else None
+    if not isinstance(best, Recovery) or not isinstance(best.model, type(_sought(truth))):
         return None
+    shapes = {attention_of(model).skip.shape for model in (best.model, truth)}
+    return best if len(shapes) == 1 else None
 
-    def _judged(self, result: Recovery, truth: Attention) -> dict[str, Any]:
-        found = compare(result.model, truth)
-        error = np.inf if found.unmatched else max((x.error for x in found.matched), default=0.0)
-        broken = any(x.error > PROMISE * result.uncertainty[x.a] for x in found.matched)
-        broken |= any(x.effect > PROMISE * result.error for x in found.unmatched)
-        close = max(error, found.skip, found.offset) <= self.max_error
-        return {
-            "success": result.verified and bool(close),
-            "verified": result.verified,
-            "error": float(error),
-            "uncertainty": float(result.uncertainty.max(initial=0)),
-            "distance": distance(result.model, truth),
-            "broken_promise": result.verified and broken,
-        }
+
+def _sought(truth: Model) -> Model:
+    return truth.attention if isinstance(truth, Block) else truth
+
+
+def _judged(row: Run, result: Recovery, truth: Model, max_error: float) -> Run:
+    found = compare(result.model, _sought(truth))
+    error = np.inf if found.unmatched else max((x.error for x in found.matched), default=0.0)
+    broken = any(x.error > PROMISE * result.uncertainty[x.a] for x in found.matched)
+    broken |= any(x.effect > PROMISE * result.error for x in found.unmatched)
+    return replace(
+        row,
+        success=result.verified and bool(max(error, found.skip, found.offset) <= max_error),
+        verified=result.verified,
+        error=float(error),
+        uncertainty=float(result.uncertainty.max(initial=0)),
+        distance=float(distance(result.model, _sought(truth))),
+        broken_promise=result.verified and bool(broken),
+    )
 
 
 def _described(error: BaseException) -> str:
@@ -137,4 +157,4 @@ def _described(error: BaseException) -> str:
     if outside and not isinstance(error, RecoveryError):
         *_, last = (x for x in outside if x.filename == outside[0].filename)
         text += f" (in {last.name}, line {last.lineno})"  # a worker's copy has no file name
-    return " ".join(text.split())
+    return printable(" ".join(text.split()))
