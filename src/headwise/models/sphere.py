@@ -48,8 +48,12 @@ class Sphere:
         for shift in self.rng.choice(order, self.at_once(weights), replace=False):
             chosen = np.resize(np.roll(order, shift), count)
             Z += self.rng.normal(bends[chosen], SPREAD)[:, None] * directions[chosen]
-        room = np.sqrt((1 - dots(Z, Z) / d).clip(min=0))
-        return self.nearest(Z + room[:, None] * self.random(count))
+        return self.filled(Z)
+
+    def filled(self, Z: Array) -> Array:
+        """Points inside the sphere, each moved out to it in a random direction."""
+        room = np.sqrt((1 - dots(Z, Z) / self.dim).clip(min=0))
+        return self.nearest(Z + room[:, None] * self.random(len(Z)))
 
     def searching(self, network: FeedForward, each: int) -> Array:
         """Where to look for units that it lacks: random points, and so many aimed at each unit."""

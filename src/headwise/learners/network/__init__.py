@@ -1,4 +1,4 @@
-"""A feed-forward network from its values on a sphere. See docs/whole-block.md. It needs torch."""
+"""A feed-forward network from its values on a sphere. See docs/methods.md. It needs torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -63,7 +63,7 @@ class Learnt:
         inputs = replace(self.guess.inputs, weights=f.tensor(self.network(PLAIN)._weights().mT))
         guess = NetworkGuess(inputs, Values(Z, answers, data.white, False))
         # A slow gain would come only from the units' mimicking what is left of those errors.
-        guess = polished(guess, f.allowed, stall=BRISK)
+        guess = polished(guess, MARGIN * f.allowed, stall=BRISK)
         return Learnt(guess) if _worst(guess) <= max(f.allowed, 2 * _worst(self.guess)) else self
 
 

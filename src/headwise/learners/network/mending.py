@@ -18,10 +18,10 @@ from headwise.least_squares.solving import unit
 ROUNDS, IDLE = 16, 3  # in all; and in a row that may leave the residual as loud
 MANY, FEW = 3, 7  # steps in a round, for more units than d/8 and for fewer
 MOVING = 0.03  # the relative change of a unit that is worth another round
-SHARP = 3  # times the median size of a unit
-RARE = 2.5  # random points seldom reach a unit that bends so far out
-SEEN = 1.25  # points aimed at such a unit, for each of its weights
-SERVED = 0.98  # the cosine within which points aimed at one unit serve another
+SHARP = 2  # times the median size of a unit
+SEEN = 0.6  # points within one spread of a unit's bend, for each of its weights
+HELPINGS = 6  # of aimed points in a round, since those for one unit often serve others
+PARENTS = 32  # the points at which a stuck unit is most active
 CALM = 0.75  # the share of the residual's directions that keep their full weight
 # A missing unit's direction is so many times the usual one, and keeps this share through a round.
 LOUD, LASTING = 30, 0.7
@@ -31,35 +31,41 @@ def mended(
     f: Hidden, inputs: Inputs, outputs: Tensor, unsure: Tensor, data: Values
 ) -> tuple[Inputs, Values]:
     """With any units that the unsure ones lack, and with the answers that were asked for."""
-    d, unmet, idle = f.sphere.dim, math.inf, 0
-    sure, some, outputs = inputs[~unsure], _blunted(inputs)[unsure], outputs[~unsure]
-    aimed_at, plain = outputs.new_zeros(1, d), torch.eye(d).to(outputs)
+    sure, some, outputs = inputs[~unsure], _blunted(inputs, unsure)[unsure], outputs[~unsure]
+    plain = torch.eye(f.sphere.dim).to(outputs)
     rest = replace(data, answers=data.answers - sure(data.Z) @ outputs, white=plain)
-    first, moving = some.count, unsure[unsure]
+
+    def ask(Z: Tensor) -> None:
+        nonlocal data, rest
+        answers = f(Z)
+        data, rest = data.joined(Z, answers), rest.joined(Z, answers - sure(Z) @ outputs)
+
+    first, moving, helped, unmet, idle = some.count, unsure[unsure], set[int](), math.inf, 0
     for _ in range(ROUNDS):
-        rare = f.tensor(f.sphere.bends(some.first())).abs() > RARE
-        if (new := some[rare & ((_axes(some) @ aimed_at.T).amax(1) < SERVED)]).count:
-            count = int(SEEN * d * new.count / f.sphere.at_once(new.first()))
-            answers = f(Z := f.tensor(f.sphere.aimed(new.first(), count)))
-            data, rest = data.joined(Z, answers), rest.joined(Z, answers - sure(Z) @ outputs)
-            aimed_at = torch.cat([aimed_at, _axes(new)])
+        for _ in range(HELPINGS):
+            if len(Z := _aimed_at_the_unseen(f, some, data.Z)):
+                ask(Z)
         guess = _moved(before := NetworkGuess(some, rest), moving)
         change = (guess.inputs.weights - some.weights).norm(dim=1) / some.weights.norm(dim=1)
-        moving, was, (now, axes) = (
-            (change > MOVING).any(0),
-            _principal(before)[0],
-            _principal(guess),
-        )
+        moving, was = (change > MOVING).any(0), _principal(before)[0]
+        now, axes = _principal(guess)
         loud = now > LOUD * now.median()
-        # A unit that is still on its way may be the one that seems to be missing. And growth
-        # is not repeated unless it has helped.
+        suspects = [int(j) for axis in axes.T[loud] for j in alike(guess, axis)]
+        # A unit that is still on its way may be the one that seems to be missing.
         missing = int((loud & (now > LASTING * was)).sum())
-        missing *= bool(moving.sum() <= 2 * missing < 2 * unmet)
+        missing *= bool(moving.sum() <= 2 * missing)
+        if missing and (stuck := sorted({*suspects[-2:]} - helped)):
+            # It may only pass through its few points. Those aim better than it does.
+            for activity in *guess.features.T[stuck], (guess.residual @ axes[:, -1]).abs():
+                ask(_bred(f, guess.data.Z[activity.topk(PARENTS).indices]))
+            some, moving[suspects], helped = _blunted(guess.inputs, stuck), True, {*helped, *stuck}
+            continue
+        missing *= missing < unmet  # growth is not repeated unless it has helped
         idle = 0 if missing or now[-1] < LASTING * was[-1] else idle + 1
         hopeful = loud.any() and idle < IDLE  # of the units that were added
         if not (missing or (moving if hopeful else moving[:first]).any()):
             break
-        moving[[int(j) for axis in axes.T[loud] for j in alike(guess, axis)]] = True
+        moving[suspects] = True
         if missing:
             guess, unmet = grown(guess, missing), missing
         some, moving = guess.inputs, torch.cat([moving, moving.new_ones(missing)])
@@ -69,10 +75,27 @@ def mended(
     return sure.joined(guess.inputs), data
 
 
-def _blunted(inputs: Inputs) -> Inputs:
-    """A unit that starts too sharp only gets sharper, but one that is too blunt finds its size."""
+def _aimed_at_the_unseen(f: Hidden, inputs: Inputs, Z: Tensor) -> Tensor:
+    """Points for the units whose bends have too few near them."""
+    gaps = Z @ unit(inputs.weights[0, :-1].T).T - f.tensor(f.sphere.bends(inputs.first()))
+    wanted = SEEN * f.sphere.dim
+    if not len(unseen := inputs[(gaps.abs() < 1).sum(0) < wanted].first()):
+        return Z[:0]
+    return f.tensor(
+        f.sphere.aimed(unseen, int(wanted / 2 * len(unseen) / f.sphere.at_once(unseen)))
+    )
+
+
+def _bred(f: Hidden, parents: Tensor) -> Tensor:
+    """Points that keep what these have in common, and are otherwise random."""
+    chosen = f.sphere.rng.integers(len(parents), size=(int(SEEN * f.sphere.dim), 4))
+    return f.tensor(f.sphere.filled(parents.cpu().numpy()[chosen].mean(axis=1)))
+
+
+def _blunted(inputs: Inputs, units: Tensor | list[int]) -> Inputs:
+    """A unit that is too sharp only gets sharper, but one that is too blunt finds its size."""
     weights, sizes = inputs.weights.clone(), inputs.weights[0, :-1].norm(dim=0)
-    weights[0] /= (sizes / (SHARP * sizes.median())).clamp(min=1)
+    weights[0, :, units] /= (sizes[units] / (SHARP * sizes.median())).clamp(min=1)
     return replace(inputs, weights=weights)
 
 
@@ -88,10 +111,6 @@ def _moved(guess: NetworkGuess, moving: Tensor) -> NetworkGuess:
     # The other units' errors stay in the misfit, so a small gain is no stall.
     weights[..., moving] = descended(start, steps, 1, DAMPING).inputs.weights
     return NetworkGuess(replace(inputs, weights=weights), guess.data)
-
-
-def _axes(inputs: Inputs) -> Tensor:
-    return unit(inputs.weights[0, :-1].T)
 
 
 def _principal(guess: NetworkGuess) -> tuple[Tensor, Tensor]:
