@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import headwise
 from headwise import Block, BudgetExceeded, RecoveryError, recover_whole_block, verify
+from headwise.parts.block.whole.wiring import _differences
 
 D, UNITS = 24, 40
 ACTIVATIONS = {
@@ -250,3 +251,11 @@ def test_an_audit_reports_the_units():
     )
     assert plain.copy_error < 1e-3
     assert budget.units is None
+
+
+def test_an_unknown_that_is_held_gets_no_slope_from_rounding():
+    """BLAS may round equal rows unequally, and a step would follow that slope without limit."""
+    rng = np.random.default_rng(0)
+    slopes = _differences(lambda x: rng.normal(3 * x, 1e-15), np.array([0, 0.1]), np.ones(2))
+    assert not slopes[0].any()
+    assert slopes[1] == pytest.approx([0, 3])

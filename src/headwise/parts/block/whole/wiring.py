@@ -57,9 +57,9 @@ class _FewUnknowns:
 
 
 def _differences(f: Callable[[Array], Array], steps: Array, x: Array) -> Array:
-    """The slopes of f at x. An unknown with a step of zero has none."""
+    """The slopes of f at x. An unknown with a step of zero has none, whatever f's rounding."""
     moved = f(x + np.eye(len(x) + 1, len(x)) * steps)
-    return np.asarray((moved[:-1] - moved[-1]) / np.where(steps, steps, 1)[:, None])
+    return np.asarray((moved[:-1] - moved[-1]) / np.where(steps, steps, np.inf)[:, None])
 
 
 def find_reach(access: Access, layer: Layer, rng: np.random.Generator) -> tuple[Reach, Sphere]:
