@@ -63,7 +63,7 @@ class Learnt:
         inputs = replace(self.guess.inputs, weights=f.tensor(self.network(PLAIN)._weights().mT))
         guess = NetworkGuess(inputs, Values(Z, answers, data.white, False))
         # A slow gain would come only from the units' mimicking what is left of those errors.
-        guess = polished(guess, MARGIN * f.allowed, stall=BRISK)
+        guess = polished(guess, f.allowed, stall=BRISK)
         return Learnt(guess) if _worst(guess) <= max(f.allowed, 2 * _worst(self.guess)) else self
 
 
@@ -163,7 +163,7 @@ def _with_best_activation(guess: NetworkGuess, likely: list[str], allowed: float
 def polished(guess: NetworkGuess, allowed: float, stall: float = STALL) -> NetworkGuess:
     """Until it stalls, or every residual is far below what is allowed."""
     for better in chain([guess], descent(guess, STEPS, stall, DAMPING)):
-        if MARGIN**3 * _worst(better) <= allowed:
+        if MARGIN**2 * _worst(better) <= allowed:
             break
     return better
 
