@@ -34,7 +34,7 @@ def llama(d, heads, groups):
 def small(kind):
     """The initial weights are as large as training makes them."""
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 8}
-    sizes |= {"num_hidden_layers": 2, "intermediate_size": 96, "initializer_range": 0.125}
+    sizes |= {"num_hidden_layers": 4, "intermediate_size": 96, "initializer_range": 0.125}
     ids = dict.fromkeys([f"{x}_token_id" for x in ("pad", "bos", "eos", "cls", "sep")], 0)
     towers = {"text_config": sizes | ids, "vision_config": sizes}
     return transformers.AutoConfig.for_model(kind, **towers if kind == "clip" else sizes | ids)
@@ -42,7 +42,7 @@ def small(kind):
 
 CASES = {
     **{
-        kind: Case(partial(small, kind), "sublayer", 1e-3, layer=1)
+        kind: Case(partial(small, kind), "sublayer", 1e-3, layer=3)  # ModernBERT's has no window
         for kind in ("phi3", "mixtral", "modernbert", "clip", "dinov2")
     },
     "dinov2-small": Case("facebook/dinov2-small", "sublayer", 1e-3, layer=5),

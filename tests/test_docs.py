@@ -6,6 +6,8 @@ import pytest
 from commands import run
 from oracles import oracle, weights
 
+import headwise
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -90,7 +92,18 @@ def test_links_resolve(page):
 
 def test_the_readme_links_every_page():
     readme, *others = (page.resolve() for page in PAGES)
-    assert set(others) - {file for file, _ in links(readme)} == set()
+    assert {x.name for x in set(others) - {file for file, _ in links(readme)}} == {"index.md"}
+
+
+def test_the_reference_has_every_public_name():
+    shown = re.findall(
+        r"^\.\. auto\w+:: (\w+)\b(?!\.)", (ROOT / "docs/python.md").read_text("utf-8"), re.M
+    )
+    assert sorted(shown) == sorted(headwise.__all__)
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in PAGES) <= 20_000
 
 
 def test_the_architecture_page_names_every_part_of_the_source():

@@ -24,7 +24,7 @@ class HeadwiseError(Exception):
 
 
 class OracleError(HeadwiseError):
-    """The oracle breaks the calling convention."""
+    """The oracle gives a wrong shape or NaN, is random, mixes a batch's sequences, or raises."""
 
 
 class RecoveryError(HeadwiseError):
@@ -39,7 +39,10 @@ class RecoveryError(HeadwiseError):
 
 
 class BudgetExceeded(RecoveryError):
-    """The next queries would pass `max_queries`, so they were not asked."""
+    """The next queries would pass `max_queries`, so they were not asked.
+
+    If that happens in the check, `partial` holds the model, with an infinite `error`.
+    """
 
 
 class FormatError(HeadwiseError, ValueError):

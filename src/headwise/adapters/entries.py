@@ -94,6 +94,9 @@ def from_pretrained(
     may be a range of consecutive layers. `tower` is "text", "vision" or "audio", for a model that
     has several, and None is the text's. The other keywords are as in `from_torch`. Only the layers
     asked for are loaded, and a repository's own code is never run.
+
+    The oracle answers with the last position's output, and its `every_position()` gives the oracle
+    that answers with them all.
     """
     require("transformers", "torch")
     from headwise.adapters.runners import StackRunner, choose
@@ -167,7 +170,7 @@ def substitute(
     `recovered` is an `Attention`, a `Block` or a `Recovery`. An attention with a norm stands for
     the sublayer, and a block for the whole block. A `ValueError` says so if the host's shapes would
     change it by more than `tol`. None allows 1%, or a `Recovery`'s largest uncertainty if that is
-    more.
+    more, up to 30%.
     """
     require("transformers", "torch")
     from headwise.adapters.substitution import substituted
@@ -183,7 +186,7 @@ def activations(
 
     n is the texts' median count of tokens, from 3 to 256. A longer text takes several sequences,
     and a sequence that is left short goes on with the next text, so none holds padding. Blank
-    texts are left out, and the rest may hold 100,000 tokens.
+    texts are left out, and the rest may hold 100,000 tokens and 2,000,000 characters.
     """
     require("transformers", "torch")
     from headwise.adapters.texts import entering

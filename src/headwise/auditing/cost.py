@@ -13,7 +13,7 @@ from headwise.auditing.tactics import most_tactics
 # Our methods give up by themselves before LEAST queries on most layers. A run that is cut short
 # says nothing, so the limit is only a backstop.
 LEAST, FACTOR = 2_000_000, 5
-# Coarse answers are averaged, and a failure is retried. docs/audit.md has the measurements.
+# Coarse answers are averaged, and a failure is retried.
 COARSE = 3, 25  # their cost, as a multiple of the undefended recovery's
 
 

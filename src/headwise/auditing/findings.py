@@ -27,7 +27,18 @@ HEADER = (
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """What `audit` returns. The first row has no defence. docs/audit.md describes the fields."""
+    """What `audit` returns.
+
+    Attributes:
+        verdict: "leaks", "not recovered" or "no conclusion".
+        rows: one for each setting. The first has no defence.
+        name: of the target. `dim`, `outputs`, `sees`, `parameters`, `heads`, `block`, `norm` and
+            `rotary` are what is known of it.
+        architecture: the student's: "known", "guessed", or None if imitation was left out.
+        imitated: whether types were applied only to the inputs and outputs.
+        queries: what the whole audit asked, with those that measure the copy error, in `seconds`.
+        seed: it repeats the audit. `version`, `inputs`, `limit` and `steps` say how that was made.
+    """
 
     name: str
     verdict: Conclusion
@@ -52,6 +63,7 @@ class Audit:
 
     @property
     def headline(self) -> str:
+        """The verdict as a sentence."""
         return prose.headline(self.verdict, self.rows)
 
     @property
@@ -61,6 +73,7 @@ class Audit:
 
     @property
     def largest_norm(self) -> float:
+        """Of any token sent."""
         return max(row.largest_norm for row in self.rows)
 
     def summary(self) -> list[str]:
@@ -79,7 +92,7 @@ class Audit:
         return advice.advice(self.rows, RANDOM in self.inputs)
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything in the report, for JSON."""
+        """Everything in the report, for JSON. Recommended rows go by their `setting`."""
         return asdict(self) | {
             "rows": [asdict(row) | {"sentence": row.sentence} for row in self.rows],
             "headline": self.headline,

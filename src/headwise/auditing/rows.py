@@ -17,7 +17,28 @@ IMITATION = "imitation"
 
 @dataclass(frozen=True)
 class Row:
-    """What one setting gave away. docs/audit.md describes the fields."""
+    """What one setting gave away. A field is None if it is unknown.
+
+    Attributes:
+        setting: in words. `defences` is the same as a dictionary such as `combined` takes.
+        kind: a key of `defences`, or else "none" or "combined".
+        value: its size, which for a type is the bits in its significand, or the count of defences.
+        finding: "leaks", "stopped" or "no conclusion". `reason` says why, `sentence` joins the two,
+            and `detail` says what each method did.
+        method: the one that did best, such as "imitation", "separation" or "whole block".
+        copy_error: the best copy's. An exact model of a block's attention alone is no copy.
+        curve: pairs of a count of queries and the best copy error there.
+        queries: what that method sent, with its `tokens`, and the `numbers` that came back. If
+            nothing leaked, they are those of the attack that sent the most.
+        heads: how many were exposed. `units` is the same for a block's units.
+        closest_error: the relative error in the best matched head. `head_error` is the worst's.
+        outcome: of the exact methods alone: "recovered", "not recovered" or "not attempted".
+        error: their model's relative error in its outputs.
+        unconfirmed: whether nothing was shown to leak, but an exact model fits the outputs to 5%.
+        largest_norm: of any token sent.
+        output_change: the relative RMS change to the outputs on `inputs`. Under `max_norm`, longer
+            tokens are scaled down to it.
+    """
 
     setting: str
     kind: str

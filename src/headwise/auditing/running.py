@@ -69,9 +69,11 @@ def audit(
             itself. If all are None, and `combined` is no list, the defaults of docs/audit.md.
         combined: defences to try together, such as `[{"dtype": "float16", "max_norm": 20}]`.
             True puts the harshest of each kind together, and False tries none together.
-        inputs: sequences (batch, n, dim) from normal use. None: standard normal ones.
-        limit: the most queries for any one attack. None: see docs/audit.md.
-        steps: the most steps in one training of a copy. 0 leaves imitation out.
+        inputs: sequences (batch, n, dim) from normal use. None: 64 standard normal ones, n = 8.
+        limit: the most queries for any one attack. None is a backstop: 2,000,000, or 16d² or five
+            times the first recovery's if that is more. Imitation also keeps at most 1 GB of them.
+        steps: the most steps in one training of a copy, up to 10 million. 0 leaves imitation out.
+            None is 4,000, and fewer in proportion past 500,000 parameters, down to 250.
         device: where copies are trained. None is the module's own device, or else the CPU.
         name: what the report calls the layer.
         rng: a seed or a generator. Passing the result's `seed` repeats the audit.

@@ -35,7 +35,7 @@ class Problem:
         rng: the generator for every random choice, so that a run can be repeated and resumed.
         attempt: how many times `learn` has been called before on this problem.
         attempts: how many times it may be called. Raise it to be called again after a `Setback`
-            or a rejected model.
+            or a rejected model. Three rejected models end the run.
         advice: a sentence for the error, should every attempt fail.
 
     Those four, `ask` and the properties are public. The other fields serve the built-in methods.
@@ -67,6 +67,7 @@ class Problem:
 
     @property
     def dim(self) -> int:
+        """The width of a token."""
         return self.access.dim
 
     @property
@@ -87,6 +88,7 @@ class Problem:
 
     @property
     def max_length(self) -> int | None:
+        """The longest sequence that is allowed, or None."""
         return self.access.domain.max_length
 
     @property
@@ -97,14 +99,17 @@ class Problem:
 
     @property
     def heads(self) -> int | None:
+        """The head count, if the caller gave one."""
         return self.claims.heads
 
     @property
     def max_heads(self) -> int | None:
+        """A bound on the head count, if the caller gave one."""
         return self.claims.max_heads
 
     @property
     def rank(self) -> int | None:
+        """A bound on each W's rank, if the caller gave one."""
         return self.claims.rank
 
     def outline(self) -> "Outline":
@@ -132,7 +137,15 @@ class Problem:
 
 
 class Learner(Protocol):
-    """Any object with a `learn`. `rules_out`, `priority` and `plain_only` are optional."""
+    """Any object with `learn(problem)`, which returns an `Attention` or raises `Setback`.
+
+    It states no uncertainty, since the check estimates that. Its own exceptions pass through. It
+    may subclass a built-in method, or call one's `learn`.
+
+    An optional `rules_out(outline)` returns a reason to decline the problem, or None. It is called
+    before any query, and again after the probe. The outline has `dim`, `outputs` (None at first),
+    `max_norm`, `heads` and `obstacle`, which names any rotary positions, block or norm after.
+    """
 
     def learn(self, problem: Problem) -> Model: ...
 

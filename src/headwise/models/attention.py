@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 
 class Attention(Model):
-    """Multi-head softmax attention, read at the last token q of x_1..x_n.
+    """Multi-head softmax attention, read at the last token q of x_1..x_n::
 
         score[h, i] = x_i · (W[h] @ q + query_bias[h])
         output      = Σ_h Σ_i softmax(score[h])[i] · (x_i @ v[h]) + q @ skip + offset
@@ -49,7 +49,8 @@ class Attention(Model):
 
     With a `norm` before, the heads see normalised tokens and the skip sees the raw one. A norm
     after acts on the output. The model keeps the same function in the one form that answers can
-    identify, so its arrays may differ from those given. `from_qkv` can add rotary positions.
+    identify, so its arrays may differ from those given: see `Norm`. `from_qkv` can add rotary
+    positions. A model is read-only, has its arguments as attributes, and is itself an oracle.
 
     >>> model = Attention(W=[[[0.0]]], v=[[2.0]])  # twice the mean token
     >>> model([[[1.0], [2.0]]])
@@ -194,7 +195,10 @@ class Attention(Model):
 
     @property
     def angles(self) -> tuple[Array, ...] | None:
-        """Each head's rotary angles in radians a position, or None if there are no positions."""
+        """Each head's rotary angles in radians a position, or None if there are no positions.
+
+        Answers show neither their order nor their signs, so models are compared by their scores.
+        """
         return tuple(read_only(x.angles) for x in self._layer.heads) if self._layer.rotary else None
 
     def at_distance(self, k: int) -> Attention:
@@ -215,7 +219,7 @@ class Attention(Model):
         return self._shaped(self._layer(X))
 
     def oracle(self, digits: int = 180) -> PreciseOracle:
-        """The same function, answering in `mpmath.mpf` rounded to `digits`."""
+        """The same function, answering in `mpmath.mpf` rounded to `digits`. For plain heads."""
         return PreciseOracle(self._layer, whole_digits(digits), self._scalar)
 
     @cached_property
@@ -242,6 +246,9 @@ class Attention(Model):
 
         Position i attends to the tokens up to i if `causal`, and else to all of them. The module
         is called as `module(x, mask=None, positions=None)`, where the mask is false for padding.
+        To decode with a cache, keep what `module.keys_and_values(x, positions)` gives, and call
+        `module.attend(x, positions, keys, values, allowed=None)`, where `allowed` broadcasts to
+        (batch, heads, n, cached tokens). It answers in the input's type.
         """
         require("torch")
         from headwise.models.torch_modules import AttentionModule

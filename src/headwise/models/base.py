@@ -29,7 +29,11 @@ class Model(ABC):
 
     @property
     def caveats(self) -> tuple[str, ...]:
-        """Sentences that say how the model falls short of the layer that it came from."""
+        """Sentences that say how the model falls short of the layer that it came from.
+
+        It may lack a block's network and offset, or hold only at position 0 or up to some length.
+        They are printed and saved with it, and what they leave unknown is never compared.
+        """
         return self._attention().caveats
 
     @abstractmethod

@@ -25,12 +25,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Block(Model):
-    """A pre-norm block, read at the last token q.
+    """A pre-norm block, read at the last token q::
 
         h = attention(X)
         output = h + network(q if parallel else h)
 
     `attention` has a norm before it, and the identity as its skip, which is the residual.
+
+    Answers cannot show the following, so a recovered block fixes them and `compare` ignores them.
+    Units come in any order, and those with the same inputs come back as one. Where a unit's inputs
+    can trade size with its outputs, they have length one with their bias. Any part of the
+    attention's offset that the network does not see counts as the network's.
 
     >>> from headwise import Norm
     >>> eye, norm = np.eye(4), Norm("rms")

@@ -50,11 +50,16 @@ class Comparison:
     """Two models head by head. The skip and offset errors are relative to the output's size."""
 
     matched: tuple[Match, ...]
+    """A pair for each head that both have."""
     unmatched: tuple[Unmatched, ...]
+    """The others."""
     skip: float
     offset: float
     norm: float = 0.0
-    """The largest relative error in eps, gain and bias; inf if the kinds or places differ."""
+    """The largest relative error in eps, gain and bias; inf if the kinds or places differ.
+
+    A large offset hides the eps of a norm after, so that error is relative to their sum.
+    """
     distances: tuple[int, ...] = (0,)
     """Those at which the heads were compared."""
     differences: tuple[str, ...] = ()

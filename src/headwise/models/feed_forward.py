@@ -27,7 +27,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class FeedForward:
-    """With z the normalised token, the network gives
+    """With z the normalised token, the network gives::
 
         Σ_j act(inputs[j] · z + bias[j]) outputs[j] + offset,   or, if it has gates,
         Σ_j act(gates[j] · z + gate_bias[j]) (inputs[j] · z + bias[j]) outputs[j] + offset.

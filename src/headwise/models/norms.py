@@ -24,6 +24,11 @@ class Norm:
     tokens that the heads see. A norm "after" acts on the output, with the skip and the offset.
     `gain` and `bias` are vectors or numbers. None means a gain of one, or no bias.
 
+    A model folds the gain and bias of a norm before into its heads, which under a LayerNorm have a
+    mean of zero along each axis that meets a token. A norm after hides the size of its input, so v,
+    the skip and the offset are scaled, and eps with them, until the residual is the identity, or
+    else to the identity's norm. Under a LayerNorm they have a mean of zero along the outputs.
+
     >>> Norm("rms", "before", eps=0, gain=[1, 2])(np.array([3.0, -3.0]))
     array([ 1., -2.])
     """

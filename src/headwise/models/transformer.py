@@ -24,11 +24,12 @@ if TYPE_CHECKING:
 
 
 class Transformer(Model):
-    """Attention and then a bias-free ReLU network, read at the last token q.
+    """Attention and then a bias-free ReLU network, read at the last token q::
 
         output = Σ_j w[j] · relu(Σ_h B[j, h] · a_h + skip[j] · q)
 
     a_h is head h's weighted mean token. W is (H, d, d), B (m, H, d), w (m,) and skip (m, d).
+    `compare`, `distance` and a result's `uncertainty` speak only of the heads of its `odd_part()`.
 
     >>> model = Transformer(W=[[[0.0]]], B=[[[1.0]]], w=[2.0])  # twice the mean, if positive
     >>> model([[[1.0], [2.0]], [[1.0], [-2.0]]])

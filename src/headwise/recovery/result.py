@@ -37,7 +37,9 @@ class Recovery:
     model: Model
     """In canonical form."""
     queries: int
+    """How many sequences were asked."""
     tokens: int
+    """How many tokens they held."""
     largest_norm: float
     """The norm of the longest token sent."""
     queries_by_stage: dict[str, int]

@@ -16,6 +16,7 @@ from headwise.models.writing import try_writing
 from headwise.oracle.workers import as_executor
 from headwise.progress import counter
 from headwise.sweeping.choices import counts_of, listed, methods_of, own_layers, populations_of
+from headwise.sweeping.layers import FORMS
 from headwise.sweeping.precisions import precision_of
 from headwise.sweeping.result import Sweep
 from headwise.sweeping.runs import Run, as_cell, read_runs
@@ -115,8 +116,8 @@ def sweep(
         )
     ]
     for trial in plan:
-        if trial.precision.digits and trial.population.form == "block":
-            raise ValueError(f"a block answers in floats, and not in {trial.precision.name}")
+        if trial.precision.digits and (form := trial.population.form) in FORMS[1:]:
+            raise ValueError(f"the form {form!r} answers in floats, not in {trial.precision.name}")
     if path is not None:
         try_writing(Path(path))
     elif resume:

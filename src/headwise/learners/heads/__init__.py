@@ -1,6 +1,6 @@
 """The scores of heads whose values are known, from a whole block with its network undone.
 
-It needs torch. See docs/whole-block.md.
+It needs torch. See docs/methods.md.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A Transformer's hidden units, once its heads are known. See docs/transformer.md.
+"""A Transformer's hidden units, once its heads are known. See docs/methods.md.
 
 With z the heads' mean tokens and the last token,  T = ℓ·z + ½ Σ_j s_j |n_j·z|,  where s_j = ±1.
 """
@@ -34,7 +34,7 @@ class Units:
 
     def learn(self, problem: Problem) -> Transformer:
         problem.attempts, problem.method = ATTEMPTS, self.method
-        problem.advice = "docs/transformer.md lists the conditions."
+        problem.advice = "docs/guarantees.md lists the conditions."
         with problem.access.ledger.counting_as("units"):
             return wrap_network(_network(problem.access, self.odd, self.noise, problem.rng))
 
