@@ -38,7 +38,7 @@ def test_lists_and_sweeps_that_are_too_long():
     with pytest.raises(ValueError, match="at most 200 settings"):
         audit(LAYER, max_queries=itertools.count(1))
     with pytest.raises(ValueError, match="at most 1,000,000 runs"):
-        sweep(trials=10**12)
+        sweep(trials=10**6, precisions="float32,float64")
     with pytest.raises(ValueError, match="outputs must be at most 16,384"):
         sweep(outputs=10**9)
     with pytest.raises(ValueError, match="check_length must be at most 131,072"):
