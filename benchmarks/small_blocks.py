@@ -82,6 +82,7 @@ BLOCKS = {
     for family in ("llama", "qwen2", "gpt_neox")
     for scaled in (False, True)
 }
+BLOCKS[INITIAL := "nanoGPT, initial"] = lambda _: NanoBlock(32).eval()
 
 
 def trial(name, seed):
@@ -105,6 +106,6 @@ if __name__ == "__main__":
         found = [x for x in in_parallel(trial, [(name, seed) for seed in range(RUNS)]) if x]
         errors, queries, seconds = np.transpose(found or [[np.inf, 0, 0]])
         cells = [errors.max(), int(np.median(queries)), f"{seconds.max():.0f}"]
-        met = len(found) >= 0.95 * RUNS and errors.max() <= 1e-3
+        met = len(found) >= 0.95 * RUNS and errors.max() <= (1e-2 if name == INITIAL else 1e-3)
         table.row(name, f"{len(found)} of {RUNS}", *cells, met=met)
     sys.exit(Table.missed)

@@ -83,6 +83,20 @@ def test_a_causal_block_written_by_hand():
     assert_is_half(model, half, 1e-3)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_block_with_initial_weights_whose_heads_are_faint(seed):
+    torch.manual_seed(seed)
+    half = NanoHalf()
+    for weight in half.qkv.weight, half.out.weight:
+        nn.init.normal_(weight, std=0.02)
+    model = recover_from_block(oracle_of(Block(half)), D, **QUICK).model
+    assert model.heads == 4
+    assert_is_half(model, half, 1e-5)
+    query, key = half.qkv.weight.detach().unflatten(0, (3, 4, 8))[:2] * half.ln.weight.detach()
+    W = (key - key.mean(2, True)).mT @ (query - query.mean(2, True)) / 8**0.5
+    assert all(min(gap(found, x) for found in model.W) < 1e-2 for x in W.numpy())
+
+
 @pytest.mark.parametrize(("kind", "eps"), [("layer", 1e-12), ("rms", 1e-6)])
 def test_a_parallel_block(kind, eps):
     half = Sublayer(kind, eps=eps, d=D)

@@ -128,14 +128,15 @@ def _with_only(kind: Any, chosen: Stack, layers: range) -> Any:
 
     def build(model: Any, *args: Any, **kwargs: Any) -> None:
         kind.__init__(model, *args, **kwargs)
-        absent = []
         for stack in list(stacks_of(model)):
             for layer, block in enumerate(stack.blocks):
                 if stack[1:] != chosen[1:] or layer not in layers:
                     stack.blocks[layer] = Absent(block)
-                    absent.append(re.escape(f"{stack.prefix}{stack.path}.{layer}."))
+        # It would also warn of every weight that goes unused, such as the output head's.
+        inside = rf"{re.escape(chosen.path)}\.({'|'.join(map(str, layers))})\."
+        elsewhere = rf"^(?!.*({inside}|{SHARED_TABLES.pattern}))"
         ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, *absent}
+        model._keys_to_ignore_on_load_unexpected = {*ignored, elsewhere}
 
     return type(kind.__name__, (kind,), {"__init__": build, "__module__": kind.__module__})
 

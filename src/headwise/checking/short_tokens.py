@@ -19,6 +19,7 @@ DISTANCE = 2  # of the token that moves. With one copy of q, a head would look l
 AIMS = 6  # last tokens for each head
 TURN = 4.0  # the score that turns a head on, where the domain allows so much
 TURNS = np.array([-1.0, 0, 1])
+SLIGHT, REPEATS = 0.2, 16  # a turn that moves a weight less is asked up to so many times
 CHECK_SPREAD = 2.0  # of the scores on the steps that show a W's error
 SHARE = 0.55  # of the domain's radius for each of q, a step and a turn, which are at right angles
 
@@ -123,8 +124,12 @@ def _value_error(
     length = TURN * lengths(dual[:, h]) / lengths(keys[:, h]).clip(min=1e-100)
     turn = unit(dual[:, h]) * np.minimum(longest, length)[:, None]
     X = aim.sequences(u + TURNS[:, None, None] * turn)
-    residual = ask(X.reshape(-1, 3, d)).residual.reshape(3, AIMS, -1)
     weights = head.weights(X.reshape(-1, 3, d))[:, 0].reshape(3, AIMS)
+    turned = np.median(weights[2] - weights[0])
+    # A slight turn bends by little more than the rounding, which nearly equal tokens average out.
+    repeats = np.repeat(X[None], int(SLIGHT / max(turned, SLIGHT / REPEATS)) or 1, axis=0)
+    repeats[..., 0, :] *= 1 - 1e-4 * np.arange(len(repeats))[:, None, None, None]
+    residual = ask(repeats.reshape(-1, 3, d)).residual.reshape(len(repeats), 3, AIMS, -1).mean(0)
     size = lengths(X[1, :, 0] - q) / np.sqrt(d) * head.v.norm
     if not head.strength:  # it never turns, so the whole residual may be its own
         return norm(residual[1]) / norm(weights[1] * size), 0.0
@@ -134,5 +139,4 @@ def _value_error(
         for n in (1, 2)
     )
     # Errors in the other heads' scores are linear in a small turn, so only its bend escapes them.
-    faint = np.median(weights[2] - weights[0]) < 0.8
-    return (max(step, bend), bend) if faint else (step, 0.0)
+    return (max(step, bend), bend) if turned < 0.8 else (step, 0.0)

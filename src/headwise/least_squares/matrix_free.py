@@ -18,7 +18,7 @@ from headwise.probing.findings import Findings
 
 MAX_FEATURES = 700  # (H + 1)·d: each iteration multiplies this by the queries and the outputs
 MAX_WORK = 6e8  # that product
-QUERIES = 12_000  # if the answers are coarse; fine ones need only fix the parameters
+QUERIES = 12_000  # if the answers are coarse
 ROUNDS, ITERATIONS = 10, 30  # linearisations, and steps of LSQR in each
 STALL = 0.97  # a round that leaves more of the residual than this is the last
 PENALTY = 3  # a head must explain this many times what it would fit of pure noise
@@ -31,6 +31,15 @@ def refinable(layer: Layer) -> bool:
     return wide and features <= MAX_FEATURES and QUERIES * features * layer.outputs <= MAX_WORK
 
 
+def fine_queries(layer: Layer) -> int:
+    """Fine answers need only fix the parameters."""
+    return layer.dim * (layer.dim + 5 * len(layer.heads))
+
+
+def improved(layer: Layer, data: Data, rounds: int) -> LayerGuess:
+    return descended(_LargeGuess.with_best_values(layer, data), rounds, STALL)
+
+
 def refined(
     layer: Layer, access: Access, findings: Findings, rng: np.random.Generator, prune: bool = False
 ) -> tuple[Layer, Data]:
@@ -41,9 +50,9 @@ def refined(
     # A large bias keeps the probe's scale small, but W shows best on tokens of ordinary size.
     samples, d = Samples(access, findings, rng, up_to=1), layer.dim
     coarse = findings.coarse
-    count, rounds = (QUERIES, ROUNDS) if coarse else (d * (d + 5 * len(layer.heads)), 1)
+    count, rounds = (QUERIES, ROUNDS) if coarse else (fine_queries(layer), 1)
     data = samples.reweighted(layer, samples.at_least(count))
-    best = descended(_LargeGuess.with_best_values(layer, data), rounds, STALL)
+    best = improved(layer, data, rounds)
     by_chance = d * (d + 1 + layer.outputs) / data.answers.size  # the share that any head would fit
     while prune and coarse and len(heads := best.layer.heads) > 1:
         fewer = (replace(best.layer, heads=heads[:h] + heads[h + 1 :]) for h in range(len(heads)))

@@ -1,5 +1,6 @@
 """The attention in a pre-norm block, from sequences that end in a spike."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from headwise.learners.scores.opposed_reading import read_opposed_scores
 from headwise.learners.separation.scales import soft_length
 from headwise.learners.separation.sites import site
 from headwise.learners.separation.values import find_values
+from headwise.least_squares.dense import Data
+from headwise.least_squares.matrix_free import fine_queries, improved, refinable
 from headwise.models.layer import Layer
 from headwise.models.matrix import Matrix
 from headwise.models.norms import Norm
@@ -22,6 +25,7 @@ from headwise.parts.block.spikes import inside_block, spanning_spikes, spike_sig
 # seven times a random token, so the share is near one unless the heads are faint.
 CENTRES, INWARD = (0.1, 0.9), 0.4
 EACH_UNKNOWN = 1.3, 5  # queries that fill in the lost outputs, from fine and from coarse answers
+REFITS = 8
 ANGLES = 0.2, 0.9  # between the tokens of those queries and the spike
 
 
@@ -45,7 +49,23 @@ class BesideSpikes(NamedTuple):
 def learn_block(rough: Norm, spike: float, problem: Problem) -> Layer:
     (before, values, g, last, soft), d = read_values(rough, spike, problem), problem.dim
     heads = read_opposed_scores(g, values, last, soft, problem) if values else []
-    return Layer(tuple(heads), np.eye(d), np.zeros(d), norm=before)
+    layer = Layer(tuple(heads), np.eye(d), np.zeros(d))
+    if soft > g.access.domain.radius and not layer.rotary and refinable(layer):
+        layer = replace(layer, heads=_refitted(layer, g).heads)
+    return replace(layer, norm=before)
+
+
+def _refitted(layer: Layer, g: InBlock) -> Layer:
+    """Faint heads are hard to tell apart at one last token, and a fit at many removes that error.
+
+    Each round fills in the lost outputs from the round before.
+    """
+    X = g.access.domain.sample(fine_queries(layer), 3, 1, g.rng)
+    added, lost = g.ask(X.copy()) - g.alone(X[:, -1]), spike_signs(X[:, -1]) != 0
+    for _ in range(REFITS):
+        answers = np.where(lost, layer(X), layer(X[:, -1:]) + added)
+        layer = improved(layer, Data(X, answers, np.ones((len(X), 1))), 1).layer
+    return layer
 
 
 def read_values(rough: Norm, spike: float, problem: Problem) -> BesideSpikes:
