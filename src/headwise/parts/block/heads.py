@@ -10,6 +10,7 @@ from headwise.errors import Setback
 from headwise.learners.protocol import Problem
 from headwise.learners.scores.differences import Differences
 from headwise.learners.scores.opposed_reading import read_opposed_scores
+from headwise.learners.separation.keys import TOGETHER
 from headwise.learners.separation.scales import soft_length
 from headwise.learners.separation.sites import site
 from headwise.learners.separation.values import find_values
@@ -24,7 +25,7 @@ from headwise.parts.block.spikes import inside_block, spanning_spikes, spike_sig
 # The spike leaves steps no room, so they start from a share of it. A head may score the spike at
 # seven times a random token, so the share is near one unless the heads are faint.
 CENTRES, INWARD = (0.1, 0.9), 0.4
-EACH_UNKNOWN = 1.3, 5  # queries that fill in the lost outputs, from fine and from coarse answers
+EACH_UNKNOWN = 1.3, 5  # queries that fill in the lost outputs, and for coarse answers or many heads
 REFITS = 8
 ANGLES = 0.2, 0.9  # between the tokens of those queries and the spike
 
@@ -100,7 +101,7 @@ def _with_hidden_outputs(g: InBlock, values: list[Matrix], last: Array) -> list[
     seen, rank = ~(lost[0] | lost[other]), 2 * d // len(values)
     spans = [v.factors[0] if len(v.factors) == 2 else svd(v.dense())[0][:, :rank] for v in values]
     cuts = np.cumsum([span.shape[1] for span in spans])
-    count = int(EACH_UNKNOWN[g.findings.coarse] * cuts[-1]) + 200
+    count = int(EACH_UNKNOWN[g.findings.coarse or len(values) > TOGETHER] * cuts[-1]) + 200
     # A head that attends to itself gives weight only to tokens near q.
     angles = g.rng.uniform(*ANGLES, (count, 1))
     x = np.cos(angles) * q + np.sin(angles) * g.rng.standard_normal((count, d))

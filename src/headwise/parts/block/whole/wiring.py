@@ -25,6 +25,7 @@ TURNS = 2  # between those directions and the others
 SAME = 3e-3  # the share of what the block adds by which the two sizes may differ, beside noise
 ARCS, CUTS, ZOOMS = 4, 8, 7  # of the search for a jump
 SHOWN = 100  # times the root of eps: on a larger h, eps shows too little to be fitted
+SHORTENINGS = 6
 RUNG = 5  # between the sizes of h on which the offset is refined
 
 
@@ -167,7 +168,7 @@ def settled(
 
 
 def _giving(reach: Reach, small: Array) -> Array:
-    """Tokens for which the network's input is near these small vectors."""
+    """Tokens for which the network's input is about as short as these vectors."""
     if reach.parallel:
         return small
 
@@ -177,7 +178,11 @@ def _giving(reach: Reach, small: Array) -> Array:
 
     low = np.sqrt(reach.before.eps) / 2
     size = brentq(excess, low, 4 * (low + norm(reach.summed) + norm(reach.offset)), rtol=1e-9)
-    return np.asarray((small - reach.offset) @ reach.resized(size).inverse)
+    zero, steps = (x @ reach.resized(size).inverse for x in (-reach.offset, small))
+    # If Σv is singular, as when heads share values, a step can be far too long for that slope.
+    for _ in range(SHORTENINGS):
+        steps *= np.sqrt(lengths(small) / lengths(reach.half(zero + steps))).clip(max=1)[:, None]
+    return np.asarray(zero + steps)
 
 
 def _fitted(
