@@ -25,6 +25,7 @@ SPARE, MORE = 1.3, 80  # the table's rows and columns for each dimension, and be
 CORNER = 3  # rows and columns that are read whole, for each unit of rank
 SHARED = 32  # last tokens for each context, outside the table
 EACH = 3  # scores of one reading there, for each weight of a key
+FAR = 6_000  # the most queries of one long reading, whose many tokens are costly
 FURTHER = 4  # each length that is read is about so many times the last
 WORSE = 10  # a length that leaves this many times the misfit meets a window, or other angles
 
@@ -102,6 +103,7 @@ class _Reader:
     def sample(self, size: float, length: int = 0, key_biases: list[Array] | None = None) -> Scores:
         """Where a head's key bias starves the steps, the last tokens are aimed against it."""
         d, count = self.view.dim, -(-EACH * self.view.dim * self.rank // (self.m * SHARED))
+        count = min(count, FAR // SHARED) if length else count
         last = self.tokens(int(SPARE * d) + SHARED)
         if key_biases:
             rows = np.array(key_biases)
