@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from headwise import FormatError, from_pretrained, read_weights
+from headwise import FormatError, activations, from_pretrained, read_weights
 
 SIZE = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 4}
 X = np.random.default_rng(0).normal(size=(2, 4, 8))
@@ -75,6 +75,23 @@ def test_what_does_not_touch_the_layer_is_let_through(tmp_path, kind, fields, te
     folder = saved(tmp_path / "edited", fields, tensors, kind)
     found = from_pretrained(folder, dtype="float64", positions="zero")(X)
     np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+def test_missing_weights_outside_the_block_are_not_made_up(tmp_path):
+    table = {"encoder.relative_attention_bias.weight": None}
+    with pytest.raises(ValueError, match=r"lacks weights for .*relative_attention_bias"):
+        from_pretrained(saved(tmp_path / "a", {}, table, "mpnet"))
+    with pytest.raises(ValueError, match="lacks weights for embed_tokens"):
+        activations(saved(tmp_path / "b", {}, {"embed_tokens.weight": None}, "llama"), ["text"])
+
+
+def test_an_attention_of_another_name_keeps_its_saved_type(tmp_path):
+    exact = from_pretrained(saved(tmp_path / "a", kind="falcon"))(X)
+    declared = from_pretrained(saved(tmp_path / "b", {"dtype": "bfloat16"}, kind="falcon"))
+    assert np.array_equal(declared(X), exact)
+    whole = {"h.0.self_attention.dense.weight": torch.ones(8, 8, dtype=torch.int8)}
+    with pytest.raises(ValueError, match="is quantised"):
+        from_pretrained(saved(tmp_path / "c", {}, whole, "falcon"))
 
 
 def test_an_adapter_beside_the_base(tmp_path):

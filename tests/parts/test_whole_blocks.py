@@ -163,6 +163,19 @@ def test_a_rare_unit_is_found_and_a_model_without_it_is_refused():
         verify(lacking, oracle, **QUICK)
 
 
+@pytest.mark.parametrize(("bias", "cause"), [(30, "at least 1 of"), (1e5, "could hide a unit")])
+def test_a_large_bias_does_not_hide_a_faint_unit(bias, cause):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(32, 4, 64, 0, "gelu", batch_first=True, norm_first=True)
+    layer.linear2.bias.data[3] += bias
+    layer.linear2.weight.data[:, 0] *= 0.01
+    oracle, truth = headwise.from_torch(layer), headwise.read_weights(layer, part="whole")
+    assert bias > 30 or verify(truth, oracle, **QUICK).verified
+    layer.linear2.weight.data[:, 0] = 0
+    with pytest.raises(RecoveryError, match=cause):
+        verify(headwise.read_weights(layer, part="whole"), oracle, **QUICK)
+
+
 @pytest.mark.parametrize("fault", ["W", "gain", "parallel", "eps", "activation"])
 def test_verify_refuses_another_block(recovered, fault):
     changes = {"eps": {"eps": 1e-2}, "activation": {"activation": "silu"}}.get(fault, {})

@@ -3,7 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +96,23 @@ def test_other_settings_and_other_weights_are_other_arguments(tmp_path):
     for other in (2, 0), (1, 1):
         with pytest.raises(ValueError, match="from other arguments"):
             run(*other)
+
+
+@pytest.mark.parametrize("settings", [((1,), (0,)), (np.sin, len), (Interpolation(t=1), None)])
+def test_a_learner_is_known_by_fields_that_are_no_numbers(tmp_path, settings):
+    @dataclass(frozen=True)
+    class Mine:
+        setting: object
+
+        def learn(self, problem):
+            return Attention.random(2, 1, rng=0)
+
+    def run(setting):
+        return sweep(Mine(setting), sizes="2x1", trials=1, path=tmp_path / "a", resume=True)
+
+    assert run(settings[0]) == run(settings[0])
+    with pytest.raises(ValueError, match="from other arguments"):
+        run(settings[1])
 
 
 @pytest.mark.parametrize(

@@ -330,14 +330,14 @@ def test_finished_rows_are_on_disk_as_it_goes_and_outlive_an_interrupt(tmp_path,
         raise KeyboardInterrupt
 
     path, on_disk = tmp_path / "runs.csv", []
-    for seconds in 1e9, -1:
+    for pause in 1e12, 0:
         path.write_text("")
-        monkeypatch.setattr(sweeping, "SAVE_EVERY", seconds)
+        monkeypatch.setattr(sweeping, "PAUSE", pause)
         with pytest.raises(KeyboardInterrupt) as caught:
             sweep(["isolation", idle, interrupted], path=path, **SMALL)
         assert [row.method for row in caught.value.partial.rows] == ["isolation", "idle"]
         assert [row["success"] for row in read(path)] == ["True", "False"]
-    assert on_disk == [0, 2]
+    assert on_disk == [1, 2]
 
 
 def test_progress_is_a_bar_or_a_callback(capsys):

@@ -40,9 +40,10 @@ WEIGHT_FILES = (
 )
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # What follows the layer's number in the names of a part's tensors. `attn.bias` is a mask.
+ATTENTION = r"[\w.]*?(?i:attn|attention)"
 TENSORS = {
-    "attention": r"(attention|attn|self_attn)\.(?!.*LayerNorm).*\.(weight|bias)",
-    "sublayer": r"((attention|attn|self_attn)\..*|\w*(norm|ln_1)\w*)\.(weight|bias|gamma|beta)",
+    "attention": rf"{ATTENTION}\.(?!.*LayerNorm).*\.(weight|bias)",
+    "sublayer": rf"({ATTENTION}\..*|\w*(norm|ln_1|ln_attn)\w*)\.(weight|bias|gamma|beta)",
     "block": r"(?!(attention|attn)\.bias).*\.(weight|bias|gamma|beta)",
 }
 SHARED_TABLES = re.compile("relative_|rel_(emb|pos)|distance_embedding|alibi|position_bias")
@@ -68,8 +69,12 @@ def saved_stack(
     part: str,
     at_zero: bool,
     tower: str | None,
+    needed: re.Pattern[str] = SHARED_TABLES,
 ) -> tuple[Stack, list[Site]]:
-    """Likewise, in their tower, whose other blocks are `Absent`."""
+    """Likewise, in their tower, whose other blocks are `Absent`.
+
+    Weights outside the blocks may be missing from the files, unless their names match `needed`.
+    """
     name = os.fspath(name_or_folder)
     looks_local = isinstance(name_or_folder, os.PathLike) or name.startswith((".", "/", "~"))
     if looks_local or name.count("/") > 1 or Path(name).is_dir():
@@ -77,7 +82,7 @@ def saved_stack(
         if not any(Path(name, x).is_file() for x in ("config.json", "adapter_config.json")):
             raise FileNotFoundError(f"there is no folder {name} with a config.json in it")
     try:
-        return _load(name, layers, part, at_zero, tower)
+        return _load(name, layers, part, at_zero, tower, needed)
     except (OSError, ValueError):
         raise
     except Exception as error:  # transformers raises many types for a bad value in a file
@@ -85,7 +90,7 @@ def saved_stack(
 
 
 def _load(
-    name: str, layers: range, part: str, at_zero: bool, tower: str | None
+    name: str, layers: range, part: str, at_zero: bool, tower: str | None, needed: re.Pattern[str]
 ) -> tuple[Stack, list[Site]]:
     # Read as plain data first, so that a repository's own model gets our message and not a prompt.
     if (kind := (fields := _read_fields(name)).get("model_type")) not in list(CONFIG_MAPPING):
@@ -114,7 +119,7 @@ def _load(
         layout, place = site.layout, f"{stack.prefix}{stack.path}.{layer}"
         joined = [layout.attention, layout.norm or layout.attention, *layout.after_attention]
         for path in {"attention": joined[:1], "sublayer": joined}.get(part, [""]):
-            _require_all_loaded(name, fields, report, f"{place}.{path}".rstrip("."))
+            _require_all_loaded(name, fields, report, f"{place}.{path}".rstrip("."), needed)
         if site.positions and site.positions.angles is not None and not at_zero:
             ends = f"{place}.{layout.attention}.rotary_emb.inv_freq", "model.rotary_emb.inv_freq"
             keys = [key for key in tensors if key.endswith(ends)]
@@ -214,8 +219,13 @@ def _exact_type(
     name: str, config: PretrainedConfig, tensors: dict[str, Tensor], layers: range, part: str
 ) -> torch.dtype | str:
     """The config's type, or a finer one if that would round the part's saved weights."""
-    inside = re.compile(rf"\.({'|'.join(map(str, layers))})\.{TENSORS[part]}$")
-    types = {key: x.dtype for key, x in tensors.items() if inside.search(key)}
+
+    def types_of(part: str) -> dict[str, torch.dtype]:
+        inside = re.compile(rf"\.({'|'.join(map(str, layers))})\.{TENSORS[part]}$")
+        return {key: x.dtype for key, x in tensors.items() if inside.search(key)}
+
+    # An attention with an unusual name is still among its block's tensors.
+    types = types_of(part if types_of("attention") else "block")
     for key, dtype in types.items():
         if dtype not in FLOATS:
             raise ValueError(f"{name} is quantised: {key} is saved as {dtype}. {YOURSELF}")
@@ -238,7 +248,7 @@ def _require_saved_angles(name: str, fields: dict[str, Any], keys: list[str], us
 
 
 def _require_all_loaded(
-    name: str, fields: dict[str, Any], report: dict[str, Any], place: str
+    name: str, fields: dict[str, Any], report: dict[str, Any], place: str, needed: re.Pattern[str]
 ) -> None:
     """`report` is transformers' loading info, and `place` is the path of a module that is run."""
     if report["mismatched_keys"]:
@@ -260,7 +270,9 @@ def _require_all_loaded(
             f"{name} holds tensors for this layer that transformers would leave out: "
             f"{', '.join(dropped)}. {YOURSELF}"
         )
-    if missing := sorted(key for key in report["missing_keys"] if key.startswith(f"{place}.")):
+    if missing := sorted(
+        key for key in report["missing_keys"] if key.startswith(f"{place}.") or needed.search(key)
+    ):
         raise ValueError(f"The checkpoint of {name} lacks weights for {', '.join(missing)}.")
 
 

@@ -1,6 +1,7 @@
 """What enters a Hugging Face model's layer on a user's own texts."""
 
 import os
+import re
 from collections.abc import Iterable
 from itertools import chain
 from statistics import median_high
@@ -10,19 +11,20 @@ import torch
 from transformers import AutoTokenizer
 
 from headwise.adapters.hosts import reaching
-from headwise.adapters.saved import saved_stack
+from headwise.adapters.saved import SHARED_TABLES, saved_stack
 from headwise.arguments import MAX_CHARACTERS, whole
 from headwise.arrays import Array
 
 SHORTEST, LONGEST = 3, 256  # of a sequence. Fewer tokens do not determine the heads.
 MAX_TOKENS = 100_000
 BATCH_TOKENS = 4096
+ON_THE_WAY = re.compile(f"emb|wte|wpe|{SHARED_TABLES.pattern}")  # from a text to a block
 
 
 def entering(name: str | os.PathLike[str], texts: Iterable[str], layer: int | range) -> Array:
     texts = _checked(texts)
     layer = whole("layer", layer.start if isinstance(layer, range) else layer, 0)
-    stack = saved_stack(name, range(layer + 1), "block", at_zero=False, tower=None)[0]
+    stack = saved_stack(name, range(layer + 1), "block", False, None, ON_THE_WAY)[0]
     if stack.takes != "input_ids":
         raise ValueError(f"{name} takes no text. Pass sequences of your own as `inputs`.")
     folder = os.path.expanduser(name)  # noqa: PTH111 (a name on the hub is no path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from os import PathLike
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -284,6 +285,7 @@ def unwrap(model: object) -> Layer:
         hint = "; pass its .model" if hasattr(model, "model") else ""
         hint = "; its heads are in its .odd_part()" if hasattr(model, "odd_part") else hint
         hint = "; its heads are in its .attention" if hasattr(model, "parallel") else hint
+        hint = "; open a file with headwise.load" if isinstance(model, str | PathLike) else hint
         raise TypeError(f"expected a headwise.Attention, not {type(model).__name__}{hint}")
     return model._layer
 

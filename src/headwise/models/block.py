@@ -101,7 +101,7 @@ class Block(Model):
         sphere = Sphere(self.dim, self.network.norm.kind == other.network.norm.kind == "layer", rng)
         Z = np.vstack([sphere.aimed(w := x.network._weights()[0], len(w)) for x in (self, other)])
         ours, theirs = (after_norm(x._wired_network()[0], Z) for x in (self, other))
-        return max(*gaps, relative(norm(ours - theirs), norm(theirs)))
+        return max(*gaps, relative(norm(ours - theirs), norm(theirs - theirs.mean(axis=0))))
 
     def _stored(self) -> Stored:
         layer = unwrap(self.attention)

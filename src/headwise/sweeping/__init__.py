@@ -26,7 +26,7 @@ from headwise.sweeping.trials import Rules, Trial
 SIZES, TRIALS, MAX_ERROR = "3x2,8x4", 5, 1e-2
 MAX_RUNS = 10**6  # every row is kept in memory
 LONGEST = 10**6  # seconds that a timer can wait on any system
-SAVE_EVERY = 10  # seconds, so that even a killed sweep leaves most of its rows
+PAUSE = 20  # times what a save took: so a killed sweep keeps its rows, and saving costs little
 
 
 def sweep(
@@ -162,17 +162,19 @@ def _collected(
         return Sweep(tuple(filter(None, rows.values())))
 
     def save() -> float:
+        """It gives the time at which the next is due."""
+        began = time.monotonic()
         if path is not None and any(rows.values()):
             so_far().save(path)
-        return time.monotonic()
+        return began + PAUSE * (time.monotonic() - began)
 
     try:
         try:
-            saved = time.monotonic()
+            due = time.monotonic()
             for row in done:
                 rows[row.key] = row
                 report(row)
-                saved = save() if time.monotonic() > saved + SAVE_EVERY else saved
+                due = save() if time.monotonic() >= due else due
         finally:
             save()
     except BaseException as error:

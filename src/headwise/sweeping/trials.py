@@ -114,7 +114,17 @@ def _settings(learner: object) -> object:
     if not (is_dataclass(learner) and "__setattr__" in vars(type(learner))):
         return learner is None
     own = {x.name: getattr(learner, x.name) for x in fields(learner)}
-    return name_of(learner), {k: str(x) for k, x in own.items() if isinstance(x, Number | str)}
+    return name_of(learner), {k: text for k, x in own.items() if (text := _text(x)) is not None}
+
+
+def _text(x: Any) -> str | None:
+    """The same in every process. Other objects have none, since they may hold a run's state."""
+    if isinstance(x, Number | str):
+        return str(x)
+    if isinstance(x, tuple | frozenset):
+        parts = [str(_text(y)) for y in x]
+        return repr(parts if isinstance(x, tuple) else sorted(parts))
+    return repr(_settings(x)) if is_dataclass(x) else getattr(x, "__qualname__", None)
 
 
 def _best_rejected(error: BaseException, truth: Model) -> Recovery | None:

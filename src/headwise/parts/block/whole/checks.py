@@ -23,7 +23,8 @@ from headwise.parts.block.whole.wiring import noise_of
 from headwise.reasons import Cause
 
 CLEAR = 30  # times the noise: a residual that is longer shows a unit
-FINEST = 1e-5  # of what the block adds: the least noise that is assumed
+FINEST = 1e-5  # of the spread of what the block adds: the least noise that is assumed
+LOUDEST = 0.02  # of the spread of the network's output: the longest residual that may be allowed
 EFFORT = 3  # times the usual queries at far distances
 SIZES = 1e-4, 1e-2, 1
 
@@ -32,13 +33,19 @@ class _Search(NamedTuple):
     missing: int  # the fewest units that would explain the residuals
     bent: int  # the same, without their linear part
     rare: bool  # whether most points show nothing
+    drowned: bool  # whether the noise could hide an ordinary unit
     uncertainty: Array
 
 
 def allowed_residual(access: Access, reach: Reach, sphere: Sphere) -> float:
     x = reach.tokens(sphere.random(ROWS))
-    added = rms(access.ask(x[:, None]) - x)
+    added = _spread(access.ask(x[:, None]) - x)
     return CLEAR * max(noise_of(access, reach, sphere), FINEST * added)
+
+
+def _spread(rows: Array) -> float:
+    """A large bias must not make the units look small."""
+    return rms(rows - rows.mean(axis=0))
 
 
 def check_whole_block(block: Block, spike: float, check: Check) -> Verdict:
@@ -61,6 +68,9 @@ def check_whole_block(block: Block, spike: float, check: Check) -> Verdict:
         # Other scores would not help, and another check might miss a rare unit.
         found = found.refused(f"at least {units} missing or wrong", final=True)
         return replace(found, advice=advice, unit_uncertainty=search.uncertainty)
+    if search.drowned:
+        objection = "the answers' noise could hide a unit, as the rounding of a very large bias can"
+        return found.refused(objection, final=True)
     found = replace(_check_heads(block, reach, check), unit_uncertainty=search.uncertainty)
     found = found.with_error(error)
     if found.objection:
@@ -83,7 +93,9 @@ def _search_for_units(block: Block, reach: Reach, check: Check) -> _Search:
     network, d = block.network, block.dim
     sphere = Sphere(d, network.norm.kind == "layer", check.rng)
     allowed = allowed_residual(check.access, reach, sphere)
-    allowed = max(allowed, (check.tol or 0) * rms(after_norm(network, sphere.random(ROWS))))
+    spread = _spread(after_norm(network, sphere.random(ROWS)))
+    drowned = allowed > max(LOUDEST, check.tol or 0) * spread
+    allowed = max(allowed, (check.tol or 0) * spread)
 
     def residual(Z: Array) -> Array:
         return np.asarray(reach.answers(check.access, Z) - after_norm(network, Z))
@@ -93,9 +105,8 @@ def _search_for_units(block: Block, reach: Reach, check: Check) -> _Search:
     R = left[: len(Z)]
     bent = left - every @ np.linalg.lstsq(Z, R, 1e-9)[0]
     missing, rare = _directions(left, allowed), bool(np.median(lengths(R)) < allowed)
-    return _Search(
-        missing, missing and _directions(bent, allowed), rare, unit_uncertainty(network, Z, R)
-    )
+    uncertainty = unit_uncertainty(network, Z, R)
+    return _Search(missing, missing and _directions(bent, allowed), rare, drowned, uncertainty)
 
 
 def _directions(rows: Array, allowed: float) -> int:
