@@ -110,7 +110,7 @@ class Opposed:
             odd, even = self._scores(self._weights(group, added, unknown) / size)
             found[:, unread] = odd / size, even
             excess = np.sqrt(np.mean(odd**2, axis=2)).max(axis=1) / WIDEST
-            sizes[unread], unread = self._resized(sizes[unread], excess), unread[excess > 2]
+            sizes[unread], unread = self._resized(sizes[unread], excess), unread[excess > 1.5]
 
     def _scores(self, weights: Array) -> tuple[Array, Array]:
         """The odd and the even part, from the weights that the steps forth and back were given."""
