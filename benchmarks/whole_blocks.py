@@ -30,7 +30,7 @@ TEXT = (
     "and the other hung in a shop window and followed the tide. In 1884, visitors set their "
     "watches by the first, and were surprised to find the ferry gone."
 )
-SEEDS, NEEDED = range(100, 120), 18
+SEEDS, NEEDED = range(200, 220), 18
 # The share of units within 1%, the error, the queries and the seconds that each row may have.
 TARGETS = {
     **dict.fromkeys(["gelu", "relu", "swiglu"], (1, 1e-3, 40_000, 60)),

@@ -10,7 +10,7 @@ from headwise.models.feed_forward import FeedForward
 
 AIMED, SPREAD = 0.6, 1.5  # the share of a point that is aimed; and its scatter round a bend
 PARENTS, CHILDREN, GENERATIONS = 12, 48, 8  # of the search for the largest residual
-CHEAP = 80_000  # entries of random points, which a search may draw however few the units are
+CHEAP = 80_000  # entries of random points, which a wide search may draw however few the units are
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,11 @@ class Sphere:
         room = np.sqrt((1 - dots(Z, Z) / self.dim).clip(min=0))
         return self.nearest(Z + room[:, None] * self.random(len(Z)))
 
-    def searching(self, network: FeedForward, each: int) -> Array:
+    def searching(self, network: FeedForward, each: int, wide: bool = True) -> Array:
         """Where to look for units that it lacks: random points, and so many aimed at each unit."""
         count = max(network.units, self.dim)
         aimed = self.aimed(network._weights()[0], each * count)
-        return np.vstack([self.random(max(count, CHEAP // self.dim)), aimed])
+        return np.vstack([self.random(max(count, wide * CHEAP // self.dim)), aimed])
 
     def climbed(self, residual: Callable[[Array], Array], Z: Array) -> tuple[Array, Array]:
         """Z and then points bred from those with the largest residuals; and the residual at each.

@@ -31,7 +31,7 @@ UNKNOWN = 0.25  # the share of a typical curve that a known activation may miss
 RANDOM, AIMED = 3, 1  # points for each unit
 STALL, BRISK = 0.9, 0.3  # the share of the misfit that ends a polish, and a refit
 UNSURE = 10  # times the share of their curves that the better units miss
-SEARCHES, GROWTHS = 4, 8  # for rarely active units; and of the network between two searches
+SEARCHES, GROWTHS = 3, 8  # for rarely active units; and of the network between two searches
 NEAR = 10  # another activation is tried if it leaves at most this many times the misfit
 LINEAR = 10  # times the allowed residual
 MARGIN = 3  # the learner aims this far below the residual that is allowed
@@ -71,19 +71,19 @@ def learn_network(f: Hidden, max_units: int | None, activation: str | None) -> L
     """The best fit that was found. The check says whether it lacks units."""
     inputs, data, shown, likely = _from_slopes(f, max_units, activation)
     starts = (NetworkGuess(replace(inputs, activation=name), data) for name in likely)
-    guess = min(starts, key=lambda x: x.misfit)
-    for _ in range(SEARCHES):
-        guess = _completed(f, guess, shown, likely)
+    guess = _completed(f, min(starts, key=lambda x: x.misfit), shown, likely)
+    for search in range(SEARCHES):
         if _worst(guess) > f.allowed:
             break
-        more, missed = _searched(f, guess)
+        more, missed = _searched(f, guess, wide=not search)
         guess = NetworkGuess(guess.inputs, more)
         if MARGIN * missed <= f.allowed:
             break
+        guess = _completed(f, guess, shown, likely)
     return Learnt(guess)
 
 
-def _searched(f: Hidden, guess: NetworkGuess) -> tuple[Values, float]:
+def _searched(f: Hidden, guess: NetworkGuess, wide: bool) -> tuple[Values, float]:
     """The data after a search for rarely active units, and the longest residual that it found."""
     network, linear = _signed(guess, PLAIN)
 
@@ -93,7 +93,7 @@ def _searched(f: Hidden, guess: NetworkGuess) -> tuple[Values, float]:
     def residual(Z: Array) -> Array:
         return np.asarray(f.answers(Z) - predicted(Z))
 
-    Z, R = f.sphere.climbed(residual, f.sphere.searching(network, 1))
+    Z, R = f.sphere.climbed(residual, f.sphere.searching(network, 1, wide))
     return guess.data.joined(f.tensor(Z), f.tensor(R + predicted(Z))), lengths(R).max()
 
 
