@@ -148,7 +148,9 @@ def imitation_error(oracle, truth, X, queries, seconds):
     offsets = [student.offset.zero_(), student.attention.offset.zero_()]
     every, tokens = oracle.every_position(), torch.randn(queries, 8, truth.dim, generator=rng)
     began = time.perf_counter()
-    answers = torch.cat([every.run(x.double().numpy()) for x in tokens.split(512)]).float()
+    answers = torch.empty_like(tokens)
+    for x, y in zip(tokens.split(512), answers.split(512), strict=True):
+        y.copy_(every.run(x.double().numpy()))
     student.attention.causal = np.allclose(
         every(X[:1, :1])[0, 0], every(X[:1, :2])[0, 0], 0.01, 0.01
     )
