@@ -16,10 +16,11 @@ from headwise.recovery.call import started
 D = 96
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("noise", "error"), [(1e-9, 1e-6), (1e-2, 0.5)])
-def test_a_weight_lost_in_the_noise_does_not_spoil_later_readings(noise, error):
-    rng = np.random.default_rng(0)
-    parts = weights(D, 2, 0, outputs=D)
+def test_a_weight_lost_in_the_noise_does_not_spoil_later_readings(noise, error, seed):
+    rng = np.random.default_rng(seed)
+    parts = weights(D, 2, seed, outputs=D)
     W, v, exact = parts["W"], parts["v"], oracle(parts)
 
     def noisy(X):
@@ -30,7 +31,9 @@ def test_a_weight_lost_in_the_noise_does_not_spoil_later_readings(noise, error):
         access, findings = probe(run.gateway.access, rng)
         findings = replace(findings, offset=np.zeros(D))
         g = Differences(access, findings, v.sum(axis=0), last[0], basis, rng)
-        mixer = find_mixer(g, [Matrix(x) for x in v], basis, basis.T, most=4, least=4)
+        # How far the noise is above the steps' own rounding. A learner measures this with a pilot.
+        factor = max(1, noise * D / (findings.precision * np.linalg.norm(v)))
+        mixer = find_mixer(g, [Matrix(x) for x in v], basis, basis.T, 4, factor, least=4)
         found = Opposed(mixer, np.arange(2), 1.0).read(len(mixer.rows), last).odd
     scores = mixer.rows.reshape(-1, D) @ W @ last.T
     assert np.linalg.norm(found - scores) < error * np.linalg.norm(scores)
