@@ -97,9 +97,11 @@ class Opposed:
     ) -> None:
         """Fill `found` at the last tokens `unread`, and adapt the `sizes` of their steps.
 
-        Steps whose scores are far too wide are asked again, shorter.
+        Steps whose scores are far too wide for a head are asked again, shorter. The other heads
+        keep their first reading, which is the less noisy.
         """
         steps = SIGNS * self.mixer.rows[group]
+        wanted = np.ones((len(unread), len(self.heads), 1), bool)
         for _ in range(SHORTENINGS):
             if not len(unread):
                 return
@@ -108,9 +110,11 @@ class Opposed:
             unknown = [self.mixer.g.hidden(last, answers), *(x[unread] for x in start.own)]
             added = answers - start.answers[unread]
             odd, even = self._scores(self._weights(group, added, unknown) / size)
-            found[:, unread] = odd / size, even
-            excess = np.sqrt(np.mean(odd**2, axis=2)).max(axis=1) / WIDEST
-            sizes[unread], unread = self._resized(sizes[unread], excess), unread[excess > 1.5]
+            found[:, unread] = np.where(wanted, (odd / size, even), found[:, unread])
+            excess = np.sqrt(np.mean(odd**2, axis=2, keepdims=True)) / WIDEST
+            sizes[unread] = self._resized(sizes[unread], excess.max(axis=(1, 2)))
+            again = (wanted := wanted & (excess > 1.5)).any(axis=(1, 2))
+            unread, wanted = unread[again], wanted[again]
 
     def _scores(self, weights: Array) -> tuple[Array, Array]:
         """The odd and the even part, from the weights that the steps forth and back were given."""
