@@ -113,7 +113,8 @@ class Opposed:
             found[:, unread] = np.where(wanted, (odd / size, even), found[:, unread])
             excess = np.sqrt(np.mean(odd**2, axis=2, keepdims=True)) / WIDEST
             sizes[unread] = self._resized(sizes[unread], excess.max(axis=(1, 2)))
-            again = (wanted := wanted & (excess > 1.5)).any(axis=(1, 2))
+            wanted &= excess > 1.5
+            again = wanted.any(axis=(1, 2))
             unread, wanted = unread[again], wanted[again]
 
     def _scores(self, weights: Array) -> tuple[Array, Array]:
